@@ -1,0 +1,29 @@
+"""Kernel ridge and Gaussian-process regression in JAX, tuned by gradient."""
+
+from kernax.device import TooLargeError as TooLargeError
+from kernax.kernels import RBF as RBF
+from kernax.kernels import Constant as Constant
+from kernax.kernels import Kernel as Kernel
+from kernax.kernels import Laplacian as Laplacian
+from kernax.kernels import Linear as Linear
+from kernax.kernels import Matern as Matern
+from kernax.kernels import Periodic as Periodic
+from kernax.kernels import Polynomial as Polynomial
+from kernax.kernels import Precomputed as Precomputed
+from kernax.kernels import Radial as Radial
+from kernax.kernels import RationalQuadratic as RationalQuadratic
+from kernax.model import Fit as Fit
+from kernax.model import Ridge as Ridge
+from kernax.objectives import GCV as GCV
+from kernax.objectives import Holdout as Holdout
+from kernax.objectives import KFold as KFold
+from kernax.objectives import LeaveOneOut as LeaveOneOut
+from kernax.objectives import MarginalLikelihood as MarginalLikelihood
+from kernax.parameters import nonnegative as nonnegative
+from kernax.parameters import positive as positive
+from kernax.parameters import real as real
+from kernax.precision import on_device as on_device
+from kernax.solvers import Auto as Auto
+from kernax.solvers import Cholesky as Cholesky
+from kernax.solvers import Eigen as Eigen
+from kernax.solvers import SolverError as SolverError

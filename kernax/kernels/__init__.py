@@ -1,0 +1,27 @@
+"""Kernels: k(x, z), and a fast block of it."""
+
+from kernax.kernels.algebra import Constant, Power, Product, Sum
+from kernax.kernels.base import Kernel
+from kernax.kernels.dot_product import Linear, Polynomial
+from kernax.kernels.input_maps import After, OnColumns
+from kernax.kernels.precomputed import Precomputed
+from kernax.kernels.stationary import RBF, Laplacian, Matern, Periodic, Radial, RationalQuadratic
+
+__all__ = [
+    "RBF",
+    "After",
+    "Constant",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "OnColumns",
+    "Periodic",
+    "Polynomial",
+    "Power",
+    "Precomputed",
+    "Product",
+    "Radial",
+    "RationalQuadratic",
+    "Sum",
+]

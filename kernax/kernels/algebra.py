@@ -1,0 +1,158 @@
+"""Constants, sums, products and powers. Each hands its tiles to its parts, so composing keeps the fast path."""
+
+import functools
+import itertools
+import math
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernax.kernels.base import Features, Kernel, positive_integer, scalar
+from kernax.kernels.guess import Guess
+from kernax.parameters import nonnegative, replace, show
+from kernax.precision import Array
+
+
+def _as_kernel(operand: Any) -> Kernel:
+    return operand if isinstance(operand, Kernel) else Constant(operand)
+
+
+def bracketed(kernel: Kernel, *looser: type) -> str:
+    """A kernel's formula as an operand, in brackets if it is of a kind that binds more loosely."""
+    if isinstance(kernel, Constant):
+        return show(kernel.value)
+    return f"({kernel})" if isinstance(kernel, looser) else str(kernel)
+
+
+def power_features(base: Features, exponent: int) -> Features:
+    """The features of a kernel's power: each monomial once, weighted by its multinomial coefficient."""
+    monomials = np.array(list(itertools.combinations_with_replacement(range(len(base[1])), exponent)))
+    repeats = (monomials[:, :, None] == monomials[:, None, :]) & np.tri(exponent, dtype=bool)
+    orderings = np.prod(np.arange(1.0, exponent + 1) / repeats.sum(axis=2), axis=1).astype(base[1].dtype)
+    features, variances = (functools.reduce(operator.mul, (a[..., column] for column in monomials.T)) for a in base)
+    return features, variances * orderings
+
+
+def power_feature_count(count: float, exponent: int) -> float:
+    """How many features `power_features` gives."""
+    return count if math.isinf(count) else math.comb(int(count) + exponent - 1, exponent)
+
+
+class Constant(Kernel):
+    """k(x, z) = value. A number times a kernel is `Constant(number) * kernel`, whose value is a variance."""
+
+    value: Array = nonnegative(1.0)
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return jnp.full((len(X), len(Z)), scalar(self, "value", dtype))
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return jnp.full(len(X), scalar(self, "value", dtype))
+
+    def feature_count(self, columns: int) -> float:
+        return 1
+
+    def features(self, X: Array) -> Features:
+        return jnp.ones((len(X), 1), X.dtype), scalar(self, "value", X.dtype)[None]
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        return replace(self, value=np.full_like(self.value, guess.variance)), guess.variance
+
+
+class Sum(Kernel):
+    """k₁ + k₂ + …, written with `+`."""
+
+    terms: tuple[Kernel, ...]
+
+    @staticmethod
+    def of(*operands: Any) -> "Sum":
+        """The flat sum of kernels and numbers."""
+        return Sum(sum((k.terms if isinstance(k, Sum) else (k,) for k in map(_as_kernel, operands)), ()))
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return functools.reduce(operator.add, (term.block(X, Z, dtype) for term in self.terms))
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return functools.reduce(operator.add, (term.diagonal(X, dtype) for term in self.terms))
+
+    def feature_count(self, columns: int) -> float:
+        return sum(term.feature_count(columns) for term in self.terms)
+
+    def features(self, X: Array) -> Features:
+        features, variances = zip(*(term.features(X) for term in self.terms), strict=True)
+        return jnp.hstack(features), jnp.hstack(variances)
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        share = guess.variance / len(self.terms)
+        starts = [term.start(guess._replace(variance=share * guess.factor(0.01, 3))) for term in self.terms]
+        return Sum(tuple(term for term, _ in starts)), sum(size for _, size in starts)
+
+    def formula(self) -> str:
+        return " + ".join(bracketed(term) for term in self.terms)
+
+
+class Product(Kernel):
+    """k₁ · k₂ · …, written with `*`."""
+
+    factors: tuple[Kernel, ...]
+
+    @staticmethod
+    def of(*operands: Any) -> "Product":
+        """The flat product of kernels and numbers."""
+        return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(_as_kernel, operands)), ()))
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return functools.reduce(operator.mul, (factor.block(X, Z, dtype) for factor in self.factors))
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return functools.reduce(operator.mul, (factor.diagonal(X, dtype) for factor in self.factors))
+
+    def feature_count(self, columns: int) -> float:
+        return math.prod(factor.feature_count(columns) for factor in self.factors)
+
+    def features(self, X: Array) -> Features:
+        def times(left: Features, right: Features) -> Features:
+            return jax.vmap(jnp.kron)(left[0], right[0]), jnp.kron(left[1], right[1])
+
+        return functools.reduce(times, (factor.features(X) for factor in self.factors))
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        # Constants go last, to make up whatever size the other factors leave.
+        factors, size = list(self.factors), 1.0
+        for index in np.argsort([isinstance(factor, Constant) for factor in factors], kind="stable"):
+            factors[index], own_size = factors[index].start(guess._replace(variance=guess.variance / size))
+            size *= own_size
+        return Product(tuple(factors)), size
+
+    def formula(self) -> str:
+        return " * ".join(bracketed(factor, Sum) for factor in self.factors)
+
+
+class Power(Kernel):
+    """k(x, z)^exponent for a positive integer, written with `**`."""
+
+    kernel: Kernel
+    exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent"))
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return self.kernel.block(X, Z, dtype) ** self.exponent
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return self.kernel.diagonal(X, dtype) ** self.exponent
+
+    def feature_count(self, columns: int) -> float:
+        return power_feature_count(self.kernel.feature_count(columns), self.exponent)
+
+    def features(self, X: Array) -> Features:
+        return power_features(self.kernel.features(X), self.exponent)
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        kernel, size = self.kernel.start(guess._replace(variance=guess.variance ** (1 / self.exponent)))
+        return replace(self, kernel=kernel), size**self.exponent
+
+    def formula(self) -> str:
+        return f"{bracketed(self.kernel, Sum, Product, Power)} ** {self.exponent}"

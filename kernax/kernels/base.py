@@ -1,0 +1,143 @@
+"""The kernel interface."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernax import kernels  # The operators return subclasses, which are looked up when they run.
+from kernax.kernels import matrices
+from kernax.kernels.guess import Guess
+from kernax.parameters import Parametrised, show
+from kernax.precision import Array, full_precision
+
+# Entries of the (rows, columns, d) intermediate that a kernel written on two points may hold at once.
+_PAIRWISE_ENTRIES = 1 << 22
+
+# Φ (n, m) and v (m,) with k(x, z) = Σ_f v_f Φ_f(x) Φ_f(z). Keeping v apart avoids a root, which has no derivative at 0.
+Features = tuple[Array, Array]
+
+
+class Kernel(Parametrised):
+    """A covariance function k(x, z). Subclass it, declare parameters with `positive`, and define `evaluate`.
+
+    Kernels compose with `+`, `*` (with a kernel or a number), `**`, `.on(columns)` and `.after(fn)`.
+
+    Example:
+        >>> import kernax as kx
+        >>> class Brownian(kx.Kernel):
+        ...     def evaluate(self, x, z):
+        ...         return jnp.minimum(x[0], z[0])
+        >>> (2.0 * Brownian())([1.0, 3.0])
+        array([[2., 2.],
+               [2., 6.]])
+    """
+
+    def evaluate(self, x: Array, z: Array) -> Array:
+        """k(x, z) for two points of shape (d,), in JAX operations. A subclass defines this or `block`."""
+        if type(self).block is Kernel.block:
+            raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, x, z).")
+        return self.block(x[None], z[None], x.dtype)[0, 0]
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        """One tile k(X, Z), (n, m) in `dtype`. The inputs may be wider than `dtype`; Z holds the training rows."""
+
+        def row(x: Array) -> Array:
+            return jax.vmap(lambda z: self._checked(x, z, dtype))(Z)
+
+        if len(X) * Z.size <= _PAIRWISE_ENTRIES:
+            return jax.vmap(row)(X)
+        return lax.map(jax.checkpoint(row), X, batch_size=max(1, _PAIRWISE_ENTRIES // Z.size))
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        """k(x, x) for one tile of rows, (n,) in `dtype`."""
+        return jax.vmap(lambda x: self._checked(x, x, dtype))(X)
+
+    def _checked(self, x: Array, z: Array, dtype: Any) -> Array:
+        with full_precision():
+            value = jnp.asarray(self.evaluate(x, z))
+        if value.shape != ():
+            raise ValueError(f"{type(self).__name__}.evaluate must return a scalar, got shape {value.shape}.")
+        return value.astype(dtype)
+
+    def feature_count(self, columns: int) -> float:
+        """How many features `features` gives for inputs with this many columns; infinite for most kernels."""
+        return math.inf
+
+    def features(self, X: Array) -> Features:
+        """Φ (n, m) and v (m,) such that k(X, X) = Φ diag(v) Φᵀ, where `feature_count` is finite."""
+        raise NotImplementedError(f"{self} has no finite feature map.")
+
+    def start(self, guess: Guess) -> tuple["Kernel", float]:
+        """This kernel with values suited to the data, for `tune` to screen, and its typical k(x, x) there."""
+        return self, 1.0
+
+    def __call__(self, X: Any, Z: Any = None) -> Array:
+        """The matrix k(X, Z) of shape (n, m), for X (n, d) and Z (m, d); k(X, X) without Z."""
+        return matrices.matrix(self, X, Z)
+
+    def diag(self, X: Any) -> Array:
+        """k(x, x) for each row of X (n, d), of shape (n,)."""
+        return matrices.diagonal(self, X)
+
+    def matvec(self, X: Any, Z: Any, V: Any, dtype: Any = None) -> Array:
+        """k(X, Z) · V for V (m,) or (m, t), never storing the matrix. With `dtype=float32` only the sums are float64."""
+        return matrices.matvec(self, X, Z, V, dtype)
+
+    def on(self, columns: Any) -> "Kernel":
+        """This kernel on some columns only: k(x[columns], z[columns]). Takes positions or a boolean mask."""
+        return kernels.OnColumns(self, columns)
+
+    def after(self, fn: Callable[[Array], Array]) -> "Kernel":
+        """k(fn(x), fn(z)), where `fn` maps one point (d,) to (e,). An Equinox network's weights are tuned too."""
+        return kernels.After(self, fn)
+
+    # Makes `np.float64(2) * kernel` reach __rmul__.
+    __array_ufunc__ = None
+
+    def __add__(self, other: Any) -> "Kernel":
+        return kernels.Sum.of(self, other)
+
+    def __radd__(self, other: Any) -> "Kernel":
+        # The built-in sum() starts from the integer 0.
+        return self if type(other) is int and other == 0 else kernels.Sum.of(other, self)
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return kernels.Product.of(self, other)
+
+    def __rmul__(self, other: Any) -> "Kernel":
+        return kernels.Product.of(other, self)
+
+    def __pow__(self, exponent: int) -> "Kernel":
+        return kernels.Power(self, exponent)
+
+    def formula(self) -> str:
+        """The expression that builds this kernel, with its values."""
+        fields = (f"{field.name}={show(getattr(self, field.name))}" for field in dataclasses.fields(self))
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def __repr__(self) -> str:
+        return self.formula()
+
+
+def scalar(kernel: Kernel, name: str, dtype: Any) -> Array:
+    """A parameter that must be one number, in `dtype`."""
+    value = jnp.asarray(getattr(kernel, name), dtype)
+    if value.size != 1:
+        raise ValueError(f"{type(kernel).__name__}: {name} must be one number, got shape {value.shape}.")
+    return value.reshape(())
+
+
+def positive_integer(name: str) -> Callable[[Any], int]:
+    """A field converter for a whole number of at least 1."""
+
+    def convert(value: Any) -> int:
+        if value < 1 or value != int(value):
+            raise ValueError(f"{name} must be a positive integer, got {value}.")
+        return int(value)
+
+    return convert

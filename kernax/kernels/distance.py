@@ -1,0 +1,114 @@
+"""Weighted distances between the rows of two tiles."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from kernax.precision import Array, dot
+
+# Columns whose differences are fused into one pass over the tile.
+_FUSED_COLUMNS = 8
+
+# Up to this many columns, differences are as fast as a matrix product.
+_FEW_COLUMNS = 2
+
+# |x|² + |z|² − 2x·z errs by eps·|z|². These bounds on |z|², in lengthscales, keep that near 1e-13 and 1e-5.
+_LARGEST_NORM = {8: 512.0, 4: 64.0}
+
+
+def column_sum(term: Callable[[Array], Array], X: Array, Z: Array, weights: Array, dtype: Any) -> Array:
+    """Σ_c weights[c] · term(x_c − z_c) for every pair of rows, from true differences, in O(nm) memory."""
+
+    def fused(x: Array, z: Array, weights: Array) -> Array:
+        return sum(weights[c] * term(x[c][:, None] - z[c]) for c in range(len(x)))
+
+    columns = X.shape[1]
+    if columns <= _FUSED_COLUMNS:
+        return fused(*lax.optimization_barrier((X.T, Z.T)), weights).astype(dtype)
+
+    def grouped(array: Array) -> Array:
+        padding = [(0, -columns % _FUSED_COLUMNS)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, _FUSED_COLUMNS, *array.shape[1:])
+
+    def add(total: Array, group: tuple) -> tuple[Array, None]:
+        return total + jax.checkpoint(fused)(*group), None
+
+    zeros = jnp.zeros((len(X), len(Z)), X.dtype)
+    return lax.scan(add, zeros, (grouped(X.T), grouped(Z.T), grouped(weights)))[0].astype(dtype)
+
+
+def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -> Array:
+    """distance(weights), which is linear in them. One shared weight is differentiated as a plain factor."""
+    if weights.size > 1:
+        return distance(weights)
+    weight = weights.reshape(())
+    fixed = lax.stop_gradient(weight)
+    result = distance(jnp.full(columns, fixed))
+    return result * (weight / fixed).astype(result.dtype)
+
+
+def squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool = True) -> Array:
+    """Σ_c weights[c] · (x_c − z_c)². A kernel that is not `smooth` in it at 0 always gets true differences."""
+    if X.shape[1] <= _FEW_COLUMNS:
+        return weighted(lambda weights: column_sum(jnp.square, X, Z, weights, dtype), weights, X.shape[1])
+    return weighted(lambda weights: _squared_distance(X, Z, weights, jnp.dtype(dtype), smooth), weights, X.shape[1])
+
+
+def _centred(X: Array, Z: Array) -> tuple[Array, Array]:
+    # On the training rows alone, so that a prediction does not depend on the rows beside it.
+    centre = lax.stop_gradient(Z.mean(axis=0))
+    return X - centre, Z - centre
+
+
+def _expanded(x: Array, z: Array, x_term: Array, z_term: Array, dtype: Any) -> Array:
+    """x_term + z_term − 2 x·z for every pair of rows, as one matrix product."""
+    left = jnp.column_stack([-2 * x, x_term, jnp.ones_like(x_term)])
+    right = jnp.column_stack([z, jnp.ones_like(z_term), z_term])
+    return dot(left.astype(dtype), right.astype(dtype).T)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool) -> Array:
+    def by_differences() -> Array:
+        return column_sum(jnp.square, X, Z, weights, dtype)
+
+    if not smooth:
+        return by_differences()
+    x, z = (array * jnp.sqrt(weights) for array in _centred(X, Z))
+    z_norms = jnp.sum(z * z, axis=1)
+    # A far x needs no check: its distances are large too, so they keep their relative accuracy.
+    compact = z_norms.max() <= _LARGEST_NORM[dtype.itemsize]
+    return jnp.maximum(
+        lax.cond(compact, lambda: _expanded(x, z, jnp.sum(x * x, axis=1), z_norms, dtype), by_differences), 0
+    )
+
+
+@partial(_squared_distance.defjvp, symbolic_zeros=True)
+def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # Written as matrix products, whose transposes pull a cotangent back without an (n, m, d) intermediate.
+    X, Z, weights = primals
+    dX, dZ, dweights = tangents
+    x, z = _centred(X, Z)
+    terms = []
+    if not isinstance(dweights, SymbolicZero):
+        left = jnp.column_stack(
+            [jnp.sum(x * x * dweights, axis=1), -2 * x * dweights, jnp.broadcast_to(dweights, x.shape)]
+        )
+        terms.append((left, jnp.column_stack([jnp.ones_like(z[:, 0]), z, z * z])))
+    if not isinstance(dX, SymbolicZero):
+        step = 2 * weights * dX
+        terms.append(
+            (jnp.column_stack([-step, jnp.sum(step * x, axis=1)]), jnp.column_stack([z, jnp.ones_like(z[:, 0])]))
+        )
+    if not isinstance(dZ, SymbolicZero):
+        step = 2 * weights * dZ
+        terms.append(
+            (jnp.column_stack([x, jnp.ones_like(x[:, 0])]), jnp.column_stack([-step, jnp.sum(step * z, axis=1)]))
+        )
+    tangent = sum(dot(left.astype(dtype), right.astype(dtype).T) for left, right in terms)
+    return _squared_distance(X, Z, weights, dtype, smooth), tangent

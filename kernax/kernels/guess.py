@@ -1,0 +1,60 @@
+"""What a kernel is told about the data when `tune` asks it for starting values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+# Frequencies tried per column, at most.
+_MOST_FREQUENCIES = 2048
+
+
+class Guess(NamedTuple):
+    """A sample of the data, and a source of variety.
+
+    Attributes:
+        X: (n, d), the inputs as this kernel sees them.
+        y: (n,), one output with its mean removed.
+        variance: The share of y's variance that this kernel should explain.
+        rng: None for the single best guess; otherwise each call should draw different values.
+    """
+
+    X: np.ndarray
+    y: np.ndarray
+    variance: float
+    rng: np.random.Generator | None
+
+    def factor(self, low: float, high: float) -> float:
+        """1 for the best guess; otherwise a log-uniform draw from [low, high]."""
+        return 1.0 if self.rng is None else float(np.exp(self.rng.uniform(np.log(low), np.log(high))))
+
+    def spread(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Each column's standard deviation (1 if constant), or for shape () or (1,) their root mean square."""
+        spread = (self.X - self.X[0]).std(axis=0)
+        if shape != spread.shape:
+            spread = np.full(shape, np.sqrt(np.mean(spread**2)))
+        return np.where(spread > 0, spread, 1.0)
+
+    def spectrum(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Frequencies in cycles per unit, and the power of the detrended y at each, along one column."""
+        x = self.X[:, column] - self.X[:, column].mean()
+        distinct = np.unique(x)
+        if len(distinct) < 4:
+            return 1 / (4 * self.spread(self.X.shape[1:])[[column]]), np.ones(1)
+        span = np.ptp(x)
+        # Four frequencies per resolvable step, up to the Nyquist frequency of the typical gap.
+        count = int(np.clip(2 * span / np.median(np.diff(distinct)), 8, _MOST_FREQUENCIES))
+        detrended = self.y - np.polynomial.Polynomial.fit(x, self.y, 1)(x)
+        bins = 32 * count
+        binned = np.bincount(np.rint((x - x.min()) / (4 * span) * bins).astype(int), detrended, bins)
+        return np.arange(2, count) / (4 * span), np.abs(np.fft.rfft(binned)[2:count]) ** 2
+
+    def period(self, column: int) -> float:
+        """The period of the strongest peak of the spectrum; otherwise of a drawn peak, or one beyond the data."""
+        frequencies, power = self.spectrum(column)
+        if self.rng is not None and self.rng.random() < 0.25:
+            return self.factor(0.25, 2) / frequencies[0]
+        bordered = np.pad(power, 1)
+        peaks = np.flatnonzero((power >= bordered[:-2]) & (power >= bordered[2:]))
+        peaks = peaks[np.argsort(-power[peaks])]
+        rank = 0 if self.rng is None else min(self.rng.geometric(0.4), len(peaks)) - 1
+        return float(1 / frequencies[peaks[rank]])

@@ -1,0 +1,100 @@
+"""Kernels on chosen columns, or on the outputs of a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernax.kernels.algebra import Power, Product, Sum, bracketed
+from kernax.kernels.base import Features, Kernel
+from kernax.kernels.guess import Guess
+from kernax.parameters import replace
+from kernax.precision import Array, full_precision, widest
+
+
+class Mapped(Kernel):
+    """A kernel applied to transformed inputs."""
+
+    kernel: eqx.AbstractVar[Kernel]
+
+    def transform(self, X: Array) -> Array:
+        raise NotImplementedError
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return self.kernel.block(self.transform(X), self.transform(Z), dtype)
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return self.kernel.diagonal(self.transform(X), dtype)
+
+    def feature_count(self, columns: int) -> float:
+        mapped = jax.eval_shape(type(self).transform, self, jax.ShapeDtypeStruct((1, columns), widest()))
+        return self.kernel.feature_count(mapped.shape[1])
+
+    def features(self, X: Array) -> Features:
+        return self.kernel.features(self.transform(X))
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        kernel, size = self.kernel.start(guess._replace(X=np.asarray(self.transform(guess.X))))
+        return replace(self, kernel=kernel), size
+
+
+class OnColumns(Mapped):
+    """k(x[columns], z[columns]), written `kernel.on(columns)`."""
+
+    kernel: Kernel
+    columns: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, columns: Any):
+        chosen = np.atleast_1d(columns)
+        chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "iu":
+            raise ValueError(f"columns must be one or more column positions, or a boolean mask, got {columns!r}.")
+        self.kernel, self.columns = kernel, tuple(chosen.tolist())
+
+    def transform(self, X: Array) -> Array:
+        # JAX would clamp an index that is out of range.
+        if not -X.shape[1] <= min(self.columns) <= max(self.columns) < X.shape[1]:
+            raise ValueError(f"columns {list(self.columns)} are out of range: X has {X.shape[1]} columns.")
+        return X[:, np.array(self.columns)]
+
+    def formula(self) -> str:
+        return f"{bracketed(self.kernel, Sum, Product, Power)}.on({list(self.columns)})"
+
+
+class After(Mapped):
+    """k(fn(x), fn(z)), written `kernel.after(fn)`.
+
+    Attributes:
+        fn: The arrays of the function, which are parameters. `function` gives the whole of it.
+        rest: Its other leaves and their structure. They are static, so that plain `jax.jit` takes the kernel.
+    """
+
+    kernel: Kernel
+    fn: Any
+    rest: tuple[tuple, Any] = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, fn: Callable[[Array], Array]):
+        if not callable(fn):
+            raise ValueError(f"fn must be callable, got {type(fn).__name__}.")
+        self.kernel = kernel
+        self.fn, rest = eqx.partition(fn, eqx.is_array)
+        leaves, structure = jax.tree.flatten(rest)
+        self.rest = tuple(leaves), structure
+
+    @property
+    def function(self) -> Callable[[Array], Array]:
+        """The input map, with its current weights."""
+        return eqx.combine(self.fn, jax.tree.unflatten(self.rest[1], self.rest[0]))
+
+    def transform(self, X: Array) -> Array:
+        # Networks are usually made in float32; their weights follow the inputs.
+        function = jax.tree.map(lambda a: jnp.asarray(a, X.dtype) if eqx.is_inexact_array(a) else a, self.function)
+        with full_precision():
+            return jax.vmap(function)(X).reshape(len(X), -1).astype(X.dtype)
+
+    def formula(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{bracketed(self.kernel, Sum, Product, Power)}.after({name})"

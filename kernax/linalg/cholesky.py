@@ -1,0 +1,137 @@
+"""Cholesky factorisation, solves and inversion on packed lower tiles.
+
+A factor holds L[i, j] below the diagonal and L[i, i]⁻ᵀ on it, so that all the work is matrix products. Only the
+first `count` tile rows are touched; `count` may be traced, so one compiled program serves any subset of the rows.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from kernax.linalg.tiles import TileFunction, fold_lower, put, slot, take, transposed
+from kernax.precision import Array, dot
+
+# Multiplying by L[j, j]⁻ᵀ errs by eps · cond(L[j, j]). Past eps^(-1/5), one refinement restores a stable solve.
+_REFINE_EXPONENT = -0.2
+
+
+def factorise(tile: TileFunction, capacity: int, count: Array, size: int, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """Factor the matrix whose tiles `tile` computes.
+
+    Returns:
+        The factor (capacity · (capacity + 1) / 2, size, size), and the pivots diag(L) as (capacity · size,).
+        They are NaN if the matrix is not positive definite, and 1 past `count` tiles.
+    """
+
+    def column(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def reduce(i: Array, tiles: Array) -> Array:
+            def subtract(k: Array, block: Array) -> Array:
+                return block - dot(take(tiles, slot(i, k)), take(tiles, slot(j, k)).T)
+
+            return put(tiles, slot(i, j), lax.fori_loop(0, j, subtract, tile(i, j)))
+
+        tiles = lax.fori_loop(j, count, reduce, state[0])
+        root, inverse = _root_and_inverse(take(tiles, slot(j, j)))
+        pivots = jnp.diagonal(root)
+        condition = jnp.max(jnp.abs(inverse) * pivots.max())
+        refinements = jnp.where(condition > jnp.finfo(dtype).eps ** _REFINE_EXPONENT, 1, 0)
+
+        def divide(i: Array, tiles: Array) -> Array:
+            block = take(tiles, slot(i, j))
+
+            def refine(_: Array, solved: Array) -> Array:
+                return solved + dot(block - dot(solved, root), inverse)
+
+            return put(tiles, slot(i, j), lax.fori_loop(0, refinements, refine, dot(block, inverse)))
+
+        return lax.fori_loop(j + 1, count, divide, put(tiles, slot(j, j), inverse)), put(state[1], j, pivots)
+
+    empty = jnp.zeros((slot(capacity, 0), size, size), dtype), jnp.ones((capacity, size), dtype)
+    tiles, pivots = lax.fori_loop(0, count, column, empty)
+    return tiles, pivots.ravel()
+
+
+def _root_and_inverse(block: Array) -> tuple[Array, Array]:
+    """(Lᵀ, L⁻ᵀ) of one tile."""
+    identity = jnp.eye(len(block), dtype=block.dtype)
+
+    def by_library(block: Array) -> tuple[Array, Array]:
+        root = lax.linalg.cholesky(block)
+        return root.T, lax.linalg.triangular_solve(root, identity, left_side=True, lower=True).T
+
+    def by_elimination(block: Array) -> tuple[Array, Array]:
+        # After a LAPACK call OpenBLAS's idle threads spin, which slows XLA's products by half on two cores.
+        rows = _eliminate(jnp.hstack([block, identity]), 0, (64, 8, 1) if len(block) > 128 else (16, 1))
+        return jnp.triu(rows[:, : len(block)]), rows[:, len(block) :].T
+
+    return lax.platform_dependent(block, cpu=by_elimination, default=by_library)
+
+
+def _eliminate(rows: Array, first: Array, heights: tuple[int, ...]) -> Array:
+    """Turn rows of [A | I], whose diagonal starts at column `first`, into rows of [Lᵀ | L⁻¹], in nested panels."""
+    if not heights:
+        return rows / jnp.sqrt(lax.dynamic_slice_in_dim(rows, first, 1, 1, allow_negative_indices=False))
+    height = heights[0]
+
+    def panel(index: Array, done: Array) -> Array:
+        start = index * height
+        above = lax.dynamic_slice_in_dim(done, first + start, height, 1, allow_negative_indices=False)
+        pending = lax.dynamic_slice_in_dim(rows, start, height, allow_negative_indices=False)
+        finished = _eliminate(pending - dot(transposed(above), done), first + start, heights[1:])
+        return lax.dynamic_update_slice_in_dim(done, finished, start, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, len(rows) // height, panel, jnp.zeros_like(rows))
+
+
+def _as_row_tiles(columns: Array, size: int) -> Array:
+    return columns.reshape(-1, size, columns.shape[1]).swapaxes(1, 2)
+
+
+def _as_columns(row_tiles: Array) -> Array:
+    return row_tiles.swapaxes(1, 2).reshape(-1, row_tiles.shape[1])
+
+
+def solve_lower(tiles: Array, count: Array, columns: Array) -> Array:
+    """L⁻¹ · columns, for columns of shape (rows, t)."""
+
+    def row(i: Array, solved: Array) -> Array:
+        def subtract(k: Array, rest: Array) -> Array:
+            return rest - dot(take(solved, k), take(tiles, slot(i, k)).T)
+
+        return put(solved, i, dot(lax.fori_loop(0, i, subtract, take(solved, i)), take(tiles, slot(i, i))))
+
+    return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
+
+
+def solve_upper(tiles: Array, count: Array, columns: Array) -> Array:
+    """L⁻ᵀ · columns, for columns of shape (rows, t)."""
+
+    def row(step: Array, solved: Array) -> Array:
+        i = count - 1 - step
+
+        def subtract(k: Array, rest: Array) -> Array:
+            return rest - dot(take(solved, k), take(tiles, slot(k, i)))
+
+        return put(solved, i, dot(lax.fori_loop(i + 1, count, subtract, take(solved, i)), take(tiles, slot(i, i)).T))
+
+    return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
+
+
+def invert(tiles: Array, count: Array) -> TileFunction:
+    """Tiles of (LLᵀ)⁻¹, each computed when asked for. Under `jit`, L⁻¹ takes over the factor's memory."""
+
+    def sum_products(tiles: Array, start: Array, stop: Array, left: Callable, right: Callable) -> Array:
+        def add(k: Array, total: Array) -> Array:
+            return total + dot(take(tiles, left(k)), take(tiles, right(k)).T)
+
+        return lax.fori_loop(start, stop, add, jnp.zeros(tiles.shape[1:], tiles.dtype))
+
+    def invert_tile(row: Array, j: Array, tiles: Array) -> Array:
+        # Slot (i, j) turns from L[i, j] into L⁻¹[i, j]ᵀ.
+        i = row + 1
+        total = sum_products(tiles, j, i, lambda k: slot(k, j), lambda k: slot(i, k))
+        return put(tiles, slot(i, j), -dot(total, take(tiles, slot(i, i))))
+
+    inverted = fold_lower(count - 1, invert_tile, tiles)
+    return lambda i, j: sum_products(inverted, i, count, lambda k: slot(k, i), lambda k: slot(k, j))

@@ -1,0 +1,161 @@
+"""The matrix that every dual solver inverts, computed a tile at a time and never stored whole."""
+
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernax.linalg import tiles
+from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
+from kernax.precision import Array, dot
+
+
+class Blocks(Protocol):
+    """All that linear algebra needs of a kernel."""
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array: ...
+
+    def diagonal(self, X: Array, dtype: Any) -> Array: ...
+
+
+def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) -> Array:
+    """k(Z, X) · V for one chunk of rows Z, with X and V padded to whole tiles.
+
+    Tiles are computed in `dtype`, by default V's, and summed in V's.
+    """
+    size, dtype = tiles.tile_size(len(X)), dtype or V.dtype
+    if len(Z) * len(X) <= size * size:
+        size = len(X)
+
+    @jax.checkpoint
+    def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + dot(kernel.block(Z, part[0], dtype), part[1].astype(dtype)).astype(V.dtype), None
+
+    return lax.scan(add, jnp.zeros((len(Z), V.shape[1]), V.dtype), (split_rows(X, size), split_rows(V, size)))[0]
+
+
+def cross_matrix(kernel: Blocks, Z: Array, X: Array, dtype: Any) -> Array:
+    """k(Z, X) for one chunk of rows Z, with X padded to whole tiles."""
+    blocks = lax.map(jax.checkpoint(lambda part: kernel.block(Z, part, dtype)), split_rows(X, tiles.tile_size(len(X))))
+    return blocks.swapaxes(0, 1).reshape(len(Z), len(X))
+
+
+class System(eqx.Module):
+    """B = S K S + λI with S = diag(√weight), so that (K + λ / weight)⁻¹ = S B⁻¹ S.
+
+    A row of weight zero, padding included, is a row of the identity and affects nothing.
+
+    Attributes:
+        X: (N, d), padded to whole tiles.
+        root_weight: (N,). Its dtype is the system's.
+        rows: Rows from this one on have weight zero, so their tiles may be skipped.
+    """
+
+    kernel: Blocks
+    lam: Array
+    X: Array
+    root_weight: Array
+    rows: Array
+
+    @property
+    def dtype(self) -> Any:
+        return self.root_weight.dtype
+
+    @property
+    def size(self) -> int:
+        """The side of a tile."""
+        return tiles.tile_size(len(self.X))
+
+    @property
+    def count(self) -> Array:
+        """How many tile rows are in use."""
+        return (self.rows + self.size - 1) // self.size
+
+    @property
+    def active(self) -> Array:
+        return self.root_weight > 0
+
+    @property
+    def noise(self) -> Array:
+        """The diagonal added to S K S."""
+        return jnp.where(self.active, self.lam.astype(self.dtype), 1)
+
+    def diagonal(self) -> Array:
+        """diag(B)."""
+        return self.root_weight**2 * self.kernel.diagonal(self.X, self.dtype) + self.noise
+
+    def kernel_tile(self, i: Array, j: Array) -> Array:
+        """Tile (i, j) of S K S."""
+        X_i, X_j, root_i, root_j = (row_tile(a, k, self.size) for a in (self.X, self.root_weight) for k in (i, j))
+        return root_i[:, None] * self.kernel.block(X_i, X_j, self.dtype) * root_j
+
+    def tile(self, i: Array, j: Array) -> Array:
+        """Tile (i, j) of B."""
+        on_diagonal = jnp.eye(self.size, dtype=bool) & (i == j)
+        return self.kernel_tile(i, j) + jnp.where(on_diagonal, row_tile(self.noise, i, self.size)[:, None], 0)
+
+    def matvec(self, V: Array) -> Array:
+        """B · V for V of shape (N, t), from the lower tiles. Derivatives recompute each tile instead of storing it."""
+        parts = split_rows(V, self.size)
+
+        @jax.checkpoint
+        def add(total: Array, pair: Array) -> tuple[Array, None]:
+            return add_tile_product(total, self.kernel_tile(*pair), *pair, parts), None
+
+        total = lax.scan(add, jnp.zeros_like(parts), tiles.lower_pairs(len(parts)))[0]
+        return total.reshape(V.shape) + self.noise[:, None] * V
+
+    def pull_back(self, cotangent: TileFunction, wanted: "System") -> "System":
+        """The gradient of ⟨C, B⟩ for the symmetric C whose lower tiles `cotangent` gives.
+
+        `wanted` holds True at the leaves to differentiate; the result holds None at the others.
+        """
+        varied, fixed = eqx.partition(self, wanted)
+
+        def add(i: Array, j: Array, state: tuple) -> tuple:
+            block = cotangent(i, j)
+            (part,) = jax.vjp(lambda varied: eqx.combine(varied, fixed).kernel_tile(i, j), varied)[1](block)
+            total = jax.tree.map(lambda total, part: total + jnp.where(i == j, 1, 2) * part, state[0], part)
+            # Tile (i, i) is the last of its row, so its diagonal is the one that stays.
+            return total, put(state[1], i, jnp.diagonal(block))
+
+        empty = jax.tree.map(jnp.zeros_like, varied), split_rows(jnp.zeros_like(self.root_weight), self.size)
+        total, diagonal = tiles.fold_lower(self.count, add, empty)
+        (part,) = jax.vjp(lambda varied: eqx.combine(varied, fixed).noise, varied)[1](diagonal.ravel())
+        return jax.tree.map(jnp.add, total, part)
+
+    def sensitivities(self, v: Array) -> tuple[Any, Array]:
+        """(∂B/∂θ) · v for every kernel parameter θ, as a kernel whose leaves gain a leading axis of N, and for λ."""
+        X, roots, weighted = (split_rows(a, self.size) for a in (self.X, self.root_weight, self.root_weight * v))
+
+        def entry(kernel: Blocks, x: Array, root: Array, j: Array) -> Array:
+            return jnp.sum(kernel.block(x[None], take(X, j), self.dtype)[0] * take(weighted, j)) * root
+
+        def add(index: Array, total: Any) -> Any:
+            i, j = jnp.divmod(index, self.count)
+            rows = jax.vmap(jax.grad(entry), (None, 0, 0, None))(self.kernel, take(X, i), take(roots, i), j)
+            return jax.tree.map(lambda total, rows: put(total, i, take(total, i) + rows), total, rows)
+
+        empty = jax.tree.map(lambda leaf: jnp.zeros(roots.shape + leaf.shape, leaf.dtype), self.kernel)
+        total = lax.fori_loop(0, self.count**2, add, empty)
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), total), jnp.where(self.active, v, 0)
+
+
+def add_tile_product(total: Array, tile: Array, i: Array, j: Array, parts: Array) -> Array:
+    """Add what lower tile (i, j) and its mirror give to a symmetric product; `total` and `parts` are (tiles, size, t)."""
+    right, left = take(parts, j).astype(tile.dtype), take(parts, i).astype(tile.dtype)
+    total = put(total, i, take(total, i) + dot(tile, right).astype(total.dtype))
+    return put(total, j, take(total, j) + jnp.where(i == j, 0, dot(left.T, tile).T).astype(total.dtype))
+
+
+def outer_tiles(left: Array, right: Array, size: int) -> TileFunction:
+    """Tiles of left · rightᵀ, for operands of shape (N, k)."""
+
+    def tile(i: Array, j: Array) -> Array:
+        rows, columns = row_tile(left, i, size), row_tile(right, j, size)
+        # An outer product written elementwise fuses with its neighbours.
+        return rows * columns.T if left.shape[1] == 1 else dot(rows, columns.T)
+
+    return tile

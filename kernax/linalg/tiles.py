@@ -1,0 +1,125 @@
+"""Tile sizes, padding, and the packed storage of a symmetric matrix's lower tiles."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernax.device import on_cpu
+from kernax.precision import Array, keeping_on_device, namespace, transforming
+
+# Tile (i, j) of a symmetric matrix, for j ≤ i.
+TileFunction = Callable[[Array, Array], Array]
+
+# (most rows, tile sizes to choose from). Small tiles waste less on the diagonal; large ones multiply faster.
+_CPU_TILES = ((64, (64,)), (1024, (128,)), (3072, (192, 256)), (np.inf, (384, 448, 512)))
+_ACCELERATOR_TILES = ((1024, (256, 512, 1024)), (8192, (1024, 1280)), (32768, (2048,)), (np.inf, (4096,)))
+
+
+def tile_size(rows: int) -> int:
+    """The tile size that pads `rows` least. Padded sizes are few, so that compiled programs are reused."""
+    sizes = next(sizes for most, sizes in (_CPU_TILES if on_cpu() else _ACCELERATOR_TILES) if rows <= most)
+    return min(sizes, key=lambda size: (-rows % size, -size))
+
+
+def padded_size(rows: int) -> int:
+    """`rows` rounded up to whole tiles."""
+    return rows + -rows % tile_size(rows)
+
+
+def pad_rows(array: Array, rows: int, mode: str = "constant") -> Array:
+    """Extend to `rows` rows with zeros, or with mode "edge" with copies of the last row, where any kernel is finite."""
+    missing = rows - len(array)
+    if missing == 0:
+        return array
+    xp = namespace(array)
+    filler = array[-1:] if mode == "edge" else xp.zeros((), array.dtype)
+    return xp.concatenate([array, xp.broadcast_to(filler, (missing, *array.shape[1:]))])
+
+
+def split_rows(array: Array, size: int) -> Array:
+    """(tiles · size, ...) as (tiles, size, ...)."""
+    return array.reshape(len(array) // size, size, *array.shape[1:])
+
+
+def take(stack: Array, index: Array) -> Array:
+    """stack[index], without the cost of negative indices."""
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+
+def put(stack: Array, index: Array, value: Array) -> Array:
+    """stack[index] = value, in place under `jit`."""
+    return lax.dynamic_update_index_in_dim(stack, value, index, 0, allow_negative_indices=False)
+
+
+def row_tile(array: Array, index: Array, size: int) -> Array:
+    """Rows index·size to (index + 1)·size."""
+    return lax.dynamic_slice_in_dim(array, index * size, size, allow_negative_indices=False)
+
+
+def slot(i: Array, j: Array) -> Array:
+    """Where tile (i, j), j ≤ i, lies in packed storage."""
+    return (i * (i + 1) >> 1) + j
+
+
+def transposed(matrix: Array) -> Array:
+    """A transpose that is really made: on the CPU, XLA multiplies by a transposed left operand at half speed."""
+    return lax.optimization_barrier(matrix.T)
+
+
+def fold_lower(count: Array, step: Callable[[Array, Array, Any], Any], initial: Any) -> Any:
+    """state = step(i, j, state) over j ≤ i < count, row by row. One rolled loop: compile time does not grow with n."""
+
+    def advance(carry: tuple) -> tuple:
+        i, j, state = carry
+        return jnp.where(j == i, i + 1, i), jnp.where(j == i, 0, j + 1), step(i, j, state)
+
+    zero = jnp.zeros((), int)
+    return lax.while_loop(lambda carry: carry[0] < count, advance, (zero, zero, initial))[2]
+
+
+def dense(tile: TileFunction, rows: int, size: int, dtype: Any) -> Array:
+    """The whole symmetric (rows, rows) matrix from its lower tiles."""
+
+    def place(matrix: Array, pair: Array) -> tuple[Array, None]:
+        i, j = pair
+        block = tile(i, j)
+        matrix = lax.dynamic_update_slice(matrix, block, (i * size, j * size), allow_negative_indices=False)
+        return lax.dynamic_update_slice(matrix, block.T, (j * size, i * size), allow_negative_indices=False), None
+
+    return lax.scan(jax.checkpoint(place), jnp.zeros((rows, rows), dtype), lower_pairs(rows // size))[0]
+
+
+def lower_pairs(count: int) -> np.ndarray:
+    """Every (i, j) with j ≤ i < count, in packed order."""
+    return np.stack(np.tril_indices(count), axis=1)
+
+
+def chunk_size(rows: int) -> int:
+    """How many of `rows` rows to handle at a time: one of a few sizes, and bounded."""
+    sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
+    return next((size for size in sizes if rows <= size), sizes[-1])
+
+
+def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any) -> Array:
+    """Apply a jitted, row-wise `function` a chunk at a time, so that working memory does not grow with the rows."""
+    rows, size = len(inputs), chunk_size(len(inputs))
+    if transforming():
+        chunks = split_rows(pad_rows(jnp.asarray(inputs, dtype), rows + -rows % size, "edge"), size)
+        return lax.collapse(lax.map(jax.checkpoint(lambda chunk: function(chunk)), chunks), 0, 2)[:rows]
+
+    def launch(start: int) -> Array:
+        return function(pad_rows(inputs[start : start + size].astype(dtype), size, "edge"))
+
+    if keeping_on_device():
+        return jnp.concatenate([launch(start) for start in range(0, rows, size)])[:rows]
+    running = launch(0)
+    result = np.empty((rows, *running.shape[1:]), running.dtype)
+    for start in range(0, rows, size):
+        # The device works on the next chunk while this one is copied.
+        finished, running = running, launch(start + size) if start + size < rows else None
+        result[start : start + size] = np.asarray(finished)[: rows - start]
+    return result

@@ -1,0 +1,189 @@
+"""The model and its fit."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from kernax.checks import as_inputs, as_weights, require_finite_result
+from kernax.device import require_memory
+from kernax.kernels import Kernel
+from kernax.kernels.matrices import padded
+from kernax.linalg.sampling import draw_normal
+from kernax.linalg.tiles import map_rows
+from kernax.parameters import Parametrised, nonnegative, positive, replace, show
+from kernax.precision import Array, deliver, entry_point, namespace, require_precision, to_numpy, transforming, widest
+from kernax.solvers import Auto, Report, Solver
+from kernax.solvers.base import Job, Posterior
+from kernax.solvers.problem import MEANS, Data, Problem, Trend
+
+_mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
+_variance = jax.jit(lambda posterior, cache, Z: posterior.variance(cache, Z))
+_covariance = jax.jit(lambda posterior, cache, Z: posterior.covariance(cache, Z))
+
+
+class Ridge(Parametrised):
+    """Kernel ridge regression, which is also Gaussian-process regression with noise variance λ.
+
+    The weights are α = (K + λI)⁻¹(y − m(X)), and a prediction is m(z) + k(z, X) α.
+
+    Attributes:
+        kernel: The covariance function.
+        lam: λ ≥ 0. A row of weight w has noise λ / w.
+        mean: m: "zero", "constant" or "linear". It is unpenalised, and fitted together with α.
+        solver: How to solve. `Auto()` picks the cheapest exact way.
+        scale: One number or one per output. The covariance of y is scale · (K + λI); no prediction depends on it.
+        dtype: float64, or float32 for speed on cards with slow float64.
+
+    Example:
+        >>> import kernax as kx
+        >>> fit = kx.Ridge(kx.RBF(), lam=1.0).fit([0.0], [4.0])
+        >>> fit.predict([0.0]).round(6), fit.variance([0.0]).round(6)
+        (array([2.]), array([0.5]))
+    """
+
+    kernel: Kernel
+    lam: Array = nonnegative(1.0)
+    mean: str = eqx.field(default="zero", static=True)
+    solver: Solver = Auto()
+    scale: Array = positive(1.0)
+    dtype: np.dtype = eqx.field(default=np.float64, static=True, converter=np.dtype)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.kernel, Kernel):
+            raise ValueError(f"kernel must be a kernax kernel such as RBF(), got {self.kernel!r}.")
+        if not isinstance(self.solver, Solver):
+            raise ValueError(f"solver must be a kernax solver such as Cholesky(), got {self.solver!r}.")
+        if self.mean not in MEANS:
+            raise ValueError(f"mean must be one of {MEANS}, got {self.mean!r}.")
+        if self.dtype not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, got {self.dtype}.")
+        if self.lam.ndim:
+            raise ValueError(f"lam must be one number, got shape {self.lam.shape}. To compare many, use lam_path.")
+
+    def pose(self, data: Data, job: Job) -> tuple[Solver, Problem]:
+        """The solver for a job on checked data, and the problem laid out for it."""
+        require_precision(self.dtype)
+        if np.shape(self.scale) not in ((), data.y.shape[1:]):
+            raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
+        problem = Problem(self.kernel, self.lam, Trend.of(self.mean, data), data, self.dtype)
+        solver = self.solver.select(problem, job)
+        return solver, replace(problem, data=solver.lay_out(data))
+
+    @entry_point
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Fit":
+        """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
+        data, output_shape = Data.checked(X, y, sample_weight)
+        solver, problem = self.pose(data, "fit")
+        posterior, cache, report = solver.fit(problem)
+        model, posterior, report = to_numpy((self, posterior, report))
+        return Fit(model, posterior, report, cache, data.X.shape, output_shape)
+
+    def __repr__(self) -> str:
+        return (
+            f"Ridge({self.kernel}, lam={show(self.lam)}, mean={self.mean!r}, solver={self.solver}, "
+            f"scale={show(self.scale)}, dtype={self.dtype})"
+        )
+
+
+class Fit(eqx.Module):
+    """A fitted `Ridge`: an immutable pytree. Results have one trailing axis of t if y had one.
+
+    Attributes:
+        model: The model that was fitted.
+        report: The solver used, its residual, and any jitter or loss of rank.
+        cache: The factor that variances need. It is never saved or pickled, and is rebuilt on demand.
+    """
+
+    model: Ridge
+    posterior: Posterior
+    report: Report
+    cache: Any
+    input_shape: tuple[int, int] = eqx.field(static=True)
+    output_shape: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    @entry_point
+    def coef(self) -> Array:
+        """The dual coefficients α, (n,) or (n, t)."""
+        return self._per_output(self.posterior.coefficients(self.input_shape[0]))
+
+    @property
+    @entry_point
+    def weights(self) -> Array:
+        """After `Primal`, the weights w = Ψᵀα of the kernel's features Ψ, (m,) or (m, t)."""
+        return self._per_output(self.posterior.weights())
+
+    @entry_point
+    def predict(self, Z: Any) -> Array:
+        """m(z) + k(z, X) α for each row of Z (m, d), as (m,) or (m, t)."""
+        Z = self._checked(Z)
+        means = map_rows(partial(_mean, self._resident(Z)), Z, widest())
+        return self._per_output(require_finite_result(means, "A prediction"))
+
+    @entry_point
+    def variance(self, Z: Any, noise: bool = False, sample_weight: Any = None) -> Array:
+        """The function's variance at each row of Z, as (m,) or (m, t).
+
+        It is scale · (k(z, z) − k(z, X)(K + λI)⁻¹k(X, z)), plus the uncertainty of a fitted mean.
+        With `noise`, it is a new observation's: scale · λ / sample_weight is added.
+        """
+        Z = self._checked(Z)
+        variances = map_rows(partial(_variance, self._resident(Z), self._cache()), Z, widest())
+        variances = require_finite_result(variances, "A variance")
+        if noise:
+            weight = as_weights(sample_weight, len(Z)).astype(widest())
+            variances = variances + (self.model.lam / weight).astype(variances.dtype)
+        return self._scaled(variances)
+
+    @entry_point
+    def covariance(self, Z: Any) -> Array:
+        """The function's joint covariance at the rows of Z, as (m, m) or (m, m, t)."""
+        return self._scaled(self._unit_covariance(self._checked(Z), copies=3 + int(np.prod(self.output_shape))))
+
+    @entry_point
+    def sample(self, key: Any, Z: Any, count: int = 1) -> Array:
+        """Draw `count` functions at the rows of Z, as (count, m) or (count, m, t). `key` is a JAX key or an integer."""
+        Z = self._checked(Z)
+        draws = to_numpy(draw_normal(key, self._unit_covariance(Z, copies=6), (count, *self.output_shape)))
+        draws = namespace(draws).moveaxis(draws, -1, 1)
+        return deliver(self.predict(Z) + draws * (self.model.scale**0.5).squeeze().astype(draws.dtype))
+
+    def _checked(self, Z: Any) -> Array:
+        require_precision(self.model.dtype)
+        return as_inputs(Z, "Z", self.input_shape[1])
+
+    def _resident(self, Z: Array) -> Posterior:
+        """The posterior, sent to the device once if several chunks will use it."""
+        return jax.device_put(self.posterior) if len(Z) > 512 else self.posterior
+
+    def _cache(self) -> Any:
+        if self.cache is not None:
+            return self.cache
+        cache = self.posterior.build_cache()
+        if not transforming():
+            object.__setattr__(self, "cache", cache)
+        return cache
+
+    def _unit_covariance(self, Z: Array, copies: int) -> Array:
+        needed = len(Z) * (copies * len(Z) + 4 * self.posterior.size) * self.model.dtype.itemsize
+        require_memory(needed, f"The joint covariance of {len(Z):,} rows", "Use variance(), or fewer rows.")
+        covariance = to_numpy(_covariance(self.posterior, self._cache(), padded(Z, widest())))
+        return require_finite_result(covariance[: len(Z), : len(Z)], "The covariance")
+
+    def _per_output(self, columns: Array) -> Array:
+        return deliver(columns.reshape(len(columns), *self.output_shape))
+
+    def _scaled(self, unit: Array) -> Array:
+        scale = namespace(self.model.scale).broadcast_to(self.model.scale.squeeze(), self.output_shape)
+        return deliver(
+            namespace(unit, scale).multiply(unit.reshape(unit.shape + (1,) * scale.ndim), scale.astype(unit.dtype))
+        )
+
+    def __getstate__(self) -> dict:
+        return vars(self) | {"cache": None}
+
+    def __repr__(self) -> str:
+        return f"Fit({self.model}, rows={self.input_shape[0]}, {self.report})"

@@ -1,0 +1,158 @@
+"""Cross-validation from one factorisation."""
+
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from kernax.model import Ridge
+from kernax.objectives.base import Objective
+from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
+from kernax.precision import Array, concrete
+from kernax.solvers.base import Folds
+from kernax.solvers.problem import Data
+
+
+class CrossValidationLoss(ValidationLoss):
+    """`LeaveOneOut` or `KFold` bound to data."""
+
+    folds: Folds = None
+
+    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
+        solver, problem = self.posed(model)
+        return solver.held_out(problem, self.folds)
+
+
+def generalise(residual: Array, variance: Array, weight: Array) -> tuple[Array, Array]:
+    """Turn leave-one-out residuals and variances into GCV's, by giving every row the mean leverage."""
+    used = weight > 0
+    precision = 1 / (variance * jnp.where(used, weight, 1).astype(variance.dtype))
+    ratio = precision / jnp.mean(precision, where=used)
+    return residual * ratio[:, None], variance * ratio
+
+
+class GeneralisedLoss(CrossValidationLoss):
+    """`GCV` bound to data."""
+
+    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
+        return generalise(*super().residuals(model, with_variance), self.problem.data.weight)
+
+
+def _pose(model: Ridge, data: Data, score: Score, output_shape: tuple[int, ...]) -> tuple[Any, Any, Scorer]:
+    return *model.pose(data, "held_out"), Scorer.of(score, data, output_shape)
+
+
+class LeaveOneOut(Objective):
+    """The mean loss of predicting each row from all the others. The residual is αᵢ / [(K + λI)⁻¹]ᵢᵢ.
+
+    `score` is as in `Holdout`.
+
+    Example:
+        >>> import kernax as kx
+        >>> float(kx.LeaveOneOut()(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))  # (2 − 1)²
+        1.0
+    """
+
+    score: Score = score_field()
+
+    def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
+        return CrossValidationLoss(*_pose(model, data, self.score, output_shape))
+
+
+class GCV(Objective):
+    """Generalised cross-validation: mean((y − ŷ)²) / (1 − tr(A)/n)², where ŷ = Ay. `score` is as in `Holdout`.
+
+    Example:
+        >>> import kernax as kx
+        >>> float(kx.GCV()(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))
+        1.0
+    """
+
+    score: Score = score_field()
+
+    def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> GeneralisedLoss:
+        return GeneralisedLoss(*_pose(model, data, self.score, output_shape))
+
+
+class KFold(Objective):
+    """The mean loss, over all rows, of predicting each fold from the others. No fold is refitted.
+
+    Args:
+        k: A number of folds, or a scikit-learn splitter whose test sets partition the rows. With a number, the rows
+            (or groups) are dealt into folds in a fixed random order. The default is 5, or with `groups` one fold each.
+        groups: (n,) labels. Rows with the same label are held out together.
+        score: As in `Holdout`.
+
+    Example:
+        >>> import kernax as kx
+        >>> loss = kx.KFold(groups=["a", "b"])
+        >>> float(loss(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))
+        1.0
+    """
+
+    k: Any = eqx.field(default=None, static=True)
+    groups: tuple | None = eqx.field(default=None, static=True, converter=lambda groups: _as_labels(groups))
+    score: Score = score_field()
+
+    def __check_init__(self) -> None:
+        if not (self.k is None or hasattr(self.k, "split") or (isinstance(self.k, int | np.integer) and self.k >= 2)):
+            raise ValueError(f"k must be an integer of at least 2 or a scikit-learn splitter, got {self.k!r}.")
+
+    def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
+        folds = self._folds(data, output_shape)
+        if len(folds) < 2:
+            raise ValueError("KFold needs at least two folds, but these groups or this splitter give one.")
+        return CrossValidationLoss(*_pose(model, data, self.score, output_shape), _stacked(folds))
+
+    def _folds(self, data: Data, output_shape: tuple[int, ...]) -> list[np.ndarray]:
+        rows = len(data.X)
+        if self.groups is not None and len(self.groups) != rows:
+            raise ValueError(f"groups has {len(self.groups)} labels, but X has {rows} rows.")
+        if hasattr(self.k, "split"):
+            return _split(self.k, rows, concrete(data.y.reshape(rows, *output_shape)), self.groups)
+        labels = np.arange(rows) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+        units = labels.max() + 1
+        count = self.k or (5 if self.groups is None else units)
+        if count > units:
+            raise ValueError(f"k is {count}, but there are only {units} {'rows' if self.groups is None else 'groups'}.")
+        fold = np.random.RandomState(0).permutation(units)[labels] % count
+        return np.split(np.argsort(fold, kind="stable"), np.cumsum(np.bincount(fold))[:-1])
+
+
+def _as_labels(groups: Any) -> tuple | None:
+    if groups is None:
+        return None
+    if np.ndim(groups) != 1:
+        raise ValueError(f"groups must have one label per row, got shape {np.shape(groups)}.")
+    labels = tuple(np.asarray(groups).tolist())
+    for row, label in enumerate(labels):
+        if label is None or (label == label) is not True:
+            raise ValueError(f"groups has a missing label at row {row}.")
+    return labels
+
+
+def _split(splitter: Any, rows: int, y: np.ndarray | None, groups: tuple | None) -> list[np.ndarray]:
+    folds, complementary = [], True
+    for train, test in splitter.split(np.zeros((rows, 1)), y, None if groups is None else np.array(groups)):
+        folds.append(test)
+        complementary &= len(train) + len(test) == rows
+    if not complementary or not np.array_equal(np.sort(np.concatenate(folds)), np.arange(rows)):
+        raise ValueError(
+            f"k: {type(splitter).__name__} must test every row exactly once, and train on all the other rows. "
+            "For other splits, use Holdout."
+        )
+    return folds
+
+
+def _stacked(folds: list[np.ndarray]) -> Folds:
+    """Stack folds of similar size, so that one large group does not make every small one as costly."""
+    stacks, ordered = [], sorted(folds, key=len)
+    for _, similar in itertools.groupby(
+        ordered, key=lambda fold: (len(fold) // (len(ordered[0]) + 1) // 2).bit_length()
+    ):
+        members = list(similar)
+        size = len(members[-1]) + (-len(members[-1]) % 16 if len(members[-1]) > 8 else 0)
+        stacks.append(np.stack([np.pad(fold, (0, size - len(fold)), constant_values=-1) for fold in members]))
+    return tuple(stacks)

@@ -1,0 +1,122 @@
+"""The float64 boundary: concrete calls compute in float64 and return NumPy, whatever JAX's x64 flag says."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A JAX array under a transform, and a NumPy array outside one.
+Array = Any
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+_keep_on_device = contextvars.ContextVar("keep_on_device", default=False)
+
+
+def transforming() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or another JAX transform."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """`value` as a NumPy array, or None if it is traced."""
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return None
+
+
+def namespace(*arrays: Array) -> Any:
+    """NumPy if every array is NumPy's, since each `jax.numpy` call outside `jit` compiles a program."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def to_numpy(tree: T) -> T:
+    """Bring a concrete result to NumPy: outside the x64 context, JAX rounds a float64 array on its next use."""
+    if transforming():
+        return tree
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf, tree)
+
+
+def deliver(array: Array) -> Array:
+    """Hand an array to the user: a writable NumPy array or scalar, unless traced or under `on_device`."""
+    if transforming() or keeping_on_device():
+        return jnp.asarray(array)
+    return np.require(array, requirements=["W", "E"])[()]
+
+
+def keeping_on_device() -> bool:
+    """Whether the caller is inside `on_device`."""
+    return _keep_on_device.get()
+
+
+@contextlib.contextmanager
+def on_device() -> Iterator[None]:
+    """Return predictions, variances, samples and kernel matrices as JAX arrays on the device, not as NumPy.
+
+    JAX's x64 flag is on inside the block, so that float64 results can be used there without rounding.
+
+    Example:
+        >>> import kernax as kx
+        >>> with kx.on_device():
+        ...     isinstance(kx.RBF()([0.0, 1.0]), jax.Array)
+        True
+    """
+    token = _keep_on_device.set(True)
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        _keep_on_device.reset(token)
+
+
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` with x64 on. Under a transform the flag is the caller's: changing it there corrupts gradients."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.nullcontext() if transforming() else jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def widest() -> np.dtype:
+    """float64, or float32 under a transform with x64 off."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def require_precision(dtype: DTypeLike) -> None:
+    """Refuse to round a float64 model to float32 behind the user's back."""
+    if np.dtype(dtype).itemsize > widest().itemsize:
+        raise ValueError(
+            "This model computes in float64, but it is being traced (jit, grad or vmap) with JAX's x64 flag off. "
+            "Put `with jax.enable_x64(True):` around the outermost transform, or use `Ridge(..., dtype=float32)`."
+        )
+
+
+def dot(left: Array, right: Array) -> Array:
+    """The matrix product at full precision. NVIDIA cards otherwise round float32 operands to TF32."""
+    return jnp.matmul(left, right, precision="highest")
+
+
+def full_precision() -> contextlib.AbstractContextManager:
+    """A context for code whose products kernax does not write: users' functions and `jax.numpy.linalg`."""
+    return jax.default_matmul_precision("highest")
+
+
+def safe_sqrt(value: Array) -> Array:
+    """√max(value, 0), with derivative 0 instead of infinity at 0. NaN stays NaN."""
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
