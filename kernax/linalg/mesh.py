@@ -1,0 +1,55 @@
+"""Sharing work among the devices of a mesh, on one host or several. A mesh of None is the default device alone.
+
+With several hosts, every process makes the same calls on the same data, and each receives the whole result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+
+_AXIS = "devices"
+
+
+def mesh_field() -> Any:
+    """Declare a solver's `mesh`: None, or a `jax.sharding.Mesh` of any shape, whose devices are taken as one row."""
+    return eqx.field(default=None, static=True, converter=_as_row)
+
+
+def _as_row(mesh: Any) -> Mesh | None:
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, such as Mesh(jax.devices(), 'devices'), got {mesh!r}.")
+    return Mesh(mesh.devices.ravel(), (_AXIS,))
+
+
+def device_count(mesh: Mesh | None) -> int:
+    """How many devices share the work."""
+    return 1 if mesh is None else mesh.size
+
+
+def sum_over_devices(function: Callable[[Any, Any], Any], mesh: Mesh | None, shared: Any, split: Any) -> Any:
+    """Σ function(shared, piece) over the devices, each of which gets the sum. Call it under `jit`; it differentiates.
+
+    A device's piece is its equal share of the leading axis of every leaf of `split`.
+    """
+    if mesh is None:
+        return function(shared, split)
+    return _on_devices(lambda *args: lax.psum(function(*args), _AXIS), mesh, PartitionSpec())(shared, split)
+
+
+def keep_on_devices(function: Callable[[Any, Any], Any], mesh: Mesh | None, shared: Any, split: Any) -> Any:
+    """Like `sum_over_devices`, but each result stays on its device, as its share of the leading axis of a `split`."""
+    if mesh is None:
+        return function(shared, split)
+    return _on_devices(function, mesh, PartitionSpec(_AXIS))(shared, split)
+
+
+def _on_devices(function: Callable, mesh: Mesh, result: PartitionSpec) -> Callable:
+    # With check_vma, every loop in every kernel would have to declare which of its values vary between devices.
+    inputs = PartitionSpec(), PartitionSpec(_AXIS)
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=result, check_vma=False)
