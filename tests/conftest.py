@@ -1,0 +1,45 @@
+"""Settings and fixtures for every test. Settings go through the environment, so that child processes share them."""
+
+import os
+import tempfile
+
+import hypothesis
+import pytest
+
+os.environ["MPLBACKEND"] = "Agg"
+# Idle OpenBLAS threads otherwise spin, and starve XLA and the other workers.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Compilation is most of the suite's time: skip LLVM's optimiser, and share programs between the workers of one run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _programs = tempfile.TemporaryDirectory(prefix="kernax-tests-")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _programs.name)
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+import jax
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    """JAX's x64 flag on, as a caller's jit, grad or vmap needs it. Other tests run with it off, as users do."""
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that is compiled during the test."""
+    names = []
+
+    def record(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
