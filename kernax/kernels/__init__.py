@@ -5,6 +5,7 @@ from kernax.kernels.base import Kernel
 from kernax.kernels.dot_product import Linear, Polynomial
 from kernax.kernels.input_maps import After, OnColumns
 from kernax.kernels.precomputed import Precomputed
+from kernax.kernels.spectral import SpectralMixture
 from kernax.kernels.stationary import RBF, Laplacian, Matern, Periodic, Radial, RationalQuadratic
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "Product",
     "Radial",
     "RationalQuadratic",
+    "SpectralMixture",
     "Sum",
 ]

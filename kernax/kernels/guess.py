@@ -58,3 +58,27 @@ class Guess(NamedTuple):
         peaks = peaks[np.argsort(-power[peaks])]
         rank = 0 if self.rng is None else min(self.rng.geometric(0.4), len(peaks)) - 1
         return float(1 / frequencies[peaks[rank]])
+
+    def waves(self, count: int) -> list[tuple[int, float, float]]:
+        """(column, frequency, share of y's variance) of `count` waves, each the strongest in what the others leave.
+
+        A trend counts as a wave of frequency 0. Taking each wave out keeps its side lobes from passing for peaks.
+        """
+        standard = (self.X - self.X.mean(axis=0)) / self.spread(self.X.shape[1:])
+        rest, waves = self.y - self.y.mean(), []
+        total, taken = float(rest @ rest) or 1.0, np.ones((len(rest), 1))
+        for _ in range(count):
+            left = self._replace(y=rest)
+            candidates = [(0, 0.0, standard)]
+            for column, x in enumerate(self.X.T):
+                frequency = 1 / left.period(column)
+                angle = 2 * np.pi * frequency * (x - x[0])
+                wave = np.column_stack([np.cos(angle), np.sin(angle)])
+                # The ramp takes up a drifting amplitude, and a frequency between those that the spectrum tried.
+                candidates.append((column, frequency, np.hstack([wave, wave * standard[:, [column]]])))
+            fits = [basis @ np.linalg.lstsq(basis, rest)[0] for _, _, basis in candidates]
+            best = int(np.argmax([fit @ fit for fit in fits]))
+            waves.append((*candidates[best][:2], float(fits[best] @ fits[best]) / total))
+            taken = np.hstack([taken, candidates[best][2]])
+            rest = rest - taken @ np.linalg.lstsq(taken, rest)[0]
+        return waves
