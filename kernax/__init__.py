@@ -12,6 +12,7 @@ from kernax.kernels import Polynomial as Polynomial
 from kernax.kernels import Precomputed as Precomputed
 from kernax.kernels import Radial as Radial
 from kernax.kernels import RationalQuadratic as RationalQuadratic
+from kernax.kernels import SpectralMixture as SpectralMixture
 from kernax.model import Fit as Fit
 from kernax.model import Ridge as Ridge
 from kernax.objectives import GCV as GCV
@@ -19,6 +20,7 @@ from kernax.objectives import Holdout as Holdout
 from kernax.objectives import KFold as KFold
 from kernax.objectives import LeaveOneOut as LeaveOneOut
 from kernax.objectives import MarginalLikelihood as MarginalLikelihood
+from kernax.objectives.path import lam_path as lam_path
 from kernax.parameters import nonnegative as nonnegative
 from kernax.parameters import positive as positive
 from kernax.parameters import real as real
