@@ -25,7 +25,14 @@ from kernax.parameters import nonnegative as nonnegative
 from kernax.parameters import positive as positive
 from kernax.parameters import real as real
 from kernax.precision import on_device as on_device
+from kernax.saving import FileFormatError as FileFormatError
+from kernax.saving import load as load
+from kernax.saving import save as save
 from kernax.solvers import Auto as Auto
 from kernax.solvers import Cholesky as Cholesky
 from kernax.solvers import Eigen as Eigen
 from kernax.solvers import SolverError as SolverError
+from kernax.tuning import LogNormal as LogNormal
+from kernax.tuning import TuneResult as TuneResult
+from kernax.tuning import TuningInterrupted as TuningInterrupted
+from kernax.tuning import tune as tune

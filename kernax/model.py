@@ -19,6 +19,7 @@ from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
 from kernax.solvers.problem import MEANS, Data, Problem, Trend
 
+_prior_variance = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
 _mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
 _variance = jax.jit(lambda posterior, cache, Z: posterior.variance(cache, Z))
 _covariance = jax.jit(lambda posterior, cache, Z: posterior.covariance(cache, Z))
@@ -63,11 +64,20 @@ class Ridge(Parametrised):
         if self.lam.ndim:
             raise ValueError(f"lam must be one number, got shape {self.lam.shape}. To compare many, use lam_path.")
 
+    def check_against(self, data: Data) -> None:
+        """Raise if the shapes of the kernel's parameters do not suit the data."""
+        row = jax.ShapeDtypeStruct((1, data.X.shape[1]), widest())
+        _prior_variance.eval_shape(self.kernel, row)
+        self._check_scale(data)
+
+    def _check_scale(self, data: Data) -> None:
+        if np.shape(self.scale) not in ((), data.y.shape[1:]):
+            raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
+
     def pose(self, data: Data, job: Job) -> tuple[Solver, Problem]:
         """The solver for a job on checked data, and the problem laid out for it."""
         require_precision(self.dtype)
-        if np.shape(self.scale) not in ((), data.y.shape[1:]):
-            raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
+        self._check_scale(data)
         problem = Problem(self.kernel, self.lam, Trend.of(self.mean, data), data, self.dtype)
         solver = self.solver.select(problem, job)
         return solver, replace(problem, data=solver.lay_out(data))

@@ -12,6 +12,10 @@ import numpy as np
 from kernax.precision import Array, concrete
 
 
+# The domains of the fields that `positive`, `nonnegative` and `real` declare.
+DECLARED = ("positive", "non-negative", "real")
+
+
 def positive(default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that holds positive numbers, in natural units. `tune` steps in their logarithms.
 
@@ -52,7 +56,7 @@ class Parametrised(eqx.Module):
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             domain = field.metadata.get("domain")
-            value = concrete(getattr(self, field.name)) if domain not in (None, "data") else None
+            value = concrete(getattr(self, field.name)) if domain in DECLARED else None
             if value is None:
                 continue
             allowed = {"positive": value > 0, "non-negative": value >= 0, "real": True}[str(domain)]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,9 @@ class Kernel(Parametrised):
         array([[2., 2.],
                [2., 6.]])
     """
+
+    # Whether the likelihood has many optima in this kernel's parameters, so that `tune` should screen more starts.
+    multimodal: ClassVar[bool] = False
 
     def evaluate(self, x: Array, z: Array) -> Array:
         """k(x, z) for two points of shape (d,), in JAX operations. A subclass defines this or `block`."""
@@ -85,7 +88,7 @@ class Kernel(Parametrised):
         return matrices.diagonal(self, X)
 
     def matvec(self, X: Any, Z: Any, V: Any, dtype: Any = None) -> Array:
-        """k(X, Z) · V for V (m,) or (m, t), never storing the matrix. With `dtype=float32` only the sums are float64."""
+        """k(X, Z) · V for V (m,) or (m, t), never storing k(X, Z). With `dtype=float32` only sums are float64."""
         return matrices.matvec(self, X, Z, V, dtype)
 
     def on(self, columns: Any) -> "Kernel":

@@ -172,6 +172,8 @@ class Periodic(Kernel):
     lengthscale: Array = positive(1.0)
     period: Array = positive(1.0)
 
+    multimodal: ClassVar[bool] = True
+
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
         # This is an RBF on each column wrapped round a circle, which takes n + m sines instead of n·m.
         origin, period = jax.lax.stop_gradient(Z[0]), per_column(self, "period", X)

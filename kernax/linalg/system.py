@@ -9,6 +9,7 @@ from jax import lax
 
 from kernax.linalg import tiles
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
+from kernax.parameters import DECLARED, parameters
 from kernax.precision import Array, dot
 
 
@@ -127,24 +128,28 @@ class System(eqx.Module):
         return jax.tree.map(jnp.add, total, part)
 
     def sensitivities(self, v: Array) -> tuple[Any, Array]:
-        """(∂B/∂θ) · v for every kernel parameter θ, as a kernel whose leaves gain a leading axis of N, and for λ."""
+        """(∂B/∂θ) · v for each declared leaf θ of the kernel, with a leading axis of N, and for λ."""
+        declared = [leaf.domain in DECLARED for leaf in parameters(self.kernel)]
+        varied, fixed = eqx.partition(self.kernel, jax.tree.unflatten(jax.tree.structure(self.kernel), declared))
         X, roots, weighted = (split_rows(a, self.size) for a in (self.X, self.root_weight, self.root_weight * v))
 
-        def entry(kernel: Blocks, x: Array, root: Array, j: Array) -> Array:
-            return jnp.sum(kernel.block(x[None], take(X, j), self.dtype)[0] * take(weighted, j)) * root
+        def entry(varied: Blocks, x: Array, root: Array, j: Array) -> Array:
+            return (
+                jnp.sum(eqx.combine(varied, fixed).block(x[None], take(X, j), self.dtype)[0] * take(weighted, j)) * root
+            )
 
         def add(index: Array, total: Any) -> Any:
             i, j = jnp.divmod(index, self.count)
-            rows = jax.vmap(jax.grad(entry), (None, 0, 0, None))(self.kernel, take(X, i), take(roots, i), j)
+            rows = jax.vmap(jax.grad(entry), (None, 0, 0, None))(varied, take(X, i), take(roots, i), j)
             return jax.tree.map(lambda total, rows: put(total, i, take(total, i) + rows), total, rows)
 
-        empty = jax.tree.map(lambda leaf: jnp.zeros(roots.shape + leaf.shape, leaf.dtype), self.kernel)
+        empty = jax.tree.map(lambda leaf: jnp.zeros(roots.shape + leaf.shape, leaf.dtype), varied)
         total = lax.fori_loop(0, self.count**2, add, empty)
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), total), jnp.where(self.active, v, 0)
 
 
 def add_tile_product(total: Array, tile: Array, i: Array, j: Array, parts: Array) -> Array:
-    """Add what lower tile (i, j) and its mirror give to a symmetric product; `total` and `parts` are (tiles, size, t)."""
+    """Add the share of lower tile (i, j) and its mirror to a product; `total` and `parts` are (tiles, size, t)."""
     right, left = take(parts, j).astype(tile.dtype), take(parts, i).astype(tile.dtype)
     total = put(total, i, take(total, i) + dot(tile, right).astype(total.dtype))
     return put(total, j, take(total, j) + jnp.where(i == j, 0, dot(left.T, tile).T).astype(total.dtype))

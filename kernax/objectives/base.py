@@ -10,8 +10,15 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.parameters import replace
 from kernax.precision import Array, deliver, entry_point, transforming
-from kernax.solvers import Solver, SolverError
+from kernax.solvers import Auto, Solver, SolverError
+from kernax.solvers.dual import DualSolver
 from kernax.solvers.problem import Data, Problem
+
+
+def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Up to `count` rows of positive weight, in random order."""
+    rows = len(data.X) if data.weight.min() > 0 else np.flatnonzero(data.weight)
+    return rng.choice(rows, min(count, np.count_nonzero(data.weight)), replace=False)
 
 
 class Loss(eqx.Module):
@@ -30,17 +37,52 @@ class Loss(eqx.Module):
         solver = model.solver if jax.tree.structure(model.solver) == jax.tree.structure(self.solver) else self.solver
         return solver, replace(self.problem, kernel=model.kernel, lam=model.lam)
 
-    def calibrated_scale(self, model: Ridge) -> Array | None:
-        """For each output, the `scale` that fits error bars to the errors; None if the loss judges them itself."""
-        return None
+    def calibrated_scale(self, model: Ridge) -> Array:
+        """For each output, the `scale` that fits error bars to the errors, where the loss does not judge them."""
+        raise NotImplementedError
 
-    def in_nats(self, value: float) -> tuple[float, float]:
-        """The loss on the scale of a log likelihood summed over rows, where tolerances have a meaning, and the slope."""
-        return value, 1.0
+    @property
+    def factors_kernel(self) -> bool:
+        """Whether the n × n system is solved, whose conditioning limits how small λ can be."""
+        return isinstance(self.solver, DualSolver | Auto)
+
+    @property
+    def has_natural_units(self) -> bool:
+        """Whether `in_nats` can do without its `reference`."""
+        return False
+
+    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
+        """The loss on the scale of a log likelihood, where tolerances and priors have a meaning, and its slope.
+
+        A loss of unknown units is read like a mean squared error near `reference`.
+        """
+        slope = len(self.problem.data.X) / (2 * reference)
+        return slope * value, slope
+
+    def tolerance_factor(self) -> float:
+        """How far to widen the tuner's tolerance: here, to a fixed share of a mean loss."""
+        return max(1.0, len(self.problem.data.X) / 200)
 
 
 class Objective(eqx.Module):
     """A loss `(model, X, y, sample_weight=None) -> scalar`, differentiable in the model. Lower is better."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def judges_scale(self) -> bool:
+        """Whether the loss depends on the size of the error bars."""
+        return getattr(self, "score", None) == "log_density"
+
+    def subset(self, index: np.ndarray) -> "Objective":
+        """The same objective for these rows of the data."""
+        return self
+
+    def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+        """About `count` rows for a validation set in the spirit of this objective."""
+        return np.sort(random_rows(data, count, rng))
 
     @abc.abstractmethod
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> Loss:

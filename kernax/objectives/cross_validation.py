@@ -10,6 +10,7 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
+from kernax.parameters import replace
 from kernax.precision import Array, concrete
 from kernax.solvers.base import Folds
 from kernax.solvers.problem import Data
@@ -105,6 +106,16 @@ class KFold(Objective):
         if len(folds) < 2:
             raise ValueError("KFold needs at least two folds, but these groups or this splitter give one.")
         return CrossValidationLoss(*_pose(model, data, self.score, output_shape), _stacked(folds))
+
+    def subset(self, index: np.ndarray) -> "KFold":
+        return self if self.groups is None else replace(self, groups=tuple(self.groups[row] for row in index))
+
+    def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+        # Whole folds, so that no group is on both sides.
+        folds = self._folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
+        folds = [folds[index] for index in rng.permutation(len(folds))]
+        needed = np.searchsorted(np.cumsum([len(fold) for fold in folds]), count) + 1
+        return np.sort(np.concatenate(folds[: min(needed, len(folds) - 1)]))
 
     def _folds(self, data: Data, output_shape: tuple[int, ...]) -> list[np.ndarray]:
         rows = len(data.X)

@@ -30,6 +30,16 @@ class LikelihoodLoss(Loss):
         quadratic, logdet, curvature = solver.evidence_with_curvature(problem, model.scale.astype(problem.dtype))
         return self._total(model, quadratic, logdet), curvature
 
+    @property
+    def has_natural_units(self) -> bool:
+        return True
+
+    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
+        return value, 1.0
+
+    def tolerance_factor(self) -> float:
+        return max(1.0, self.problem.data.y.size / 4096)
+
     def _total(self, model: Ridge, quadratic: Array, logdet: Array) -> Array:
         return jnp.sum(negative_log_likelihood(quadratic, logdet, jnp.sum(self.problem.data.weight > 0), model.scale))
 
@@ -44,6 +54,10 @@ class MarginalLikelihood(Objective):
         >>> float(kx.MarginalLikelihood()(kx.Ridge(kx.RBF(), lam=1.0), [0.0], [0.0]).round(4))  # ½ log 4π
         1.2655
     """
+
+    @property
+    def judges_scale(self) -> bool:
+        return True
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> LikelihoodLoss:
         return LikelihoodLoss(*model.pose(data, "evidence"))

@@ -93,17 +93,19 @@ class ValidationLoss(Loss):
             self.scored, residual, variance[:, None] * jnp.atleast_2d(model.scale).astype(residual.dtype)
         )
 
-    def calibrated_scale(self, model: Ridge) -> Array | None:
-        if self.scorer.score == "log_density":
-            return None
+    def calibrated_scale(self, model: Ridge) -> Array:
         residual, variance = self.residuals(model, True)
         return weighted_mean(residual**2 / variance[:, None], (self.scored.weight > 0).astype(residual.dtype))
 
-    def in_nats(self, value: float) -> tuple[float, float]:
-        terms = np.count_nonzero(self.scored.weight) * self.scored.y.shape[1]
+    @property
+    def has_natural_units(self) -> bool:
+        return not callable(self.scorer.score)
+
+    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
+        terms = np.count_nonzero(np.asarray(self.scored.weight))
         if self.scorer.score == "log_density":
             return terms * value, terms
         if self.scorer.score == "squared_error":
             value = max(value, np.finfo(float).tiny ** 0.5)
             return terms / 2 * np.log(value), terms / 2 / value
-        raise NotImplementedError
+        return super().in_nats(value, reference)

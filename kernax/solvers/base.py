@@ -1,17 +1,19 @@
 """What every solver provides."""
 
 import abc
-from typing import Any, Literal
+import math
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
 
 from kernax.device import require_memory
+from kernax.kernels import Kernel
 from kernax.precision import Array
 from kernax.solvers.problem import Data, Problem
 
 Job = Literal["fit", "evidence", "held_out"]
 
-# Row numbers of each fold, as (folds, size) arrays of similar sizes, filled up with -1. None leaves one row out at a time.
+# Row numbers of each fold, as (folds, size) arrays of similar sizes, filled up with -1. None is leave-one-out.
 Folds = tuple[Array, ...] | None
 
 
@@ -79,6 +81,11 @@ class Posterior(eqx.Module):
     def coefficients(self, rows: int) -> Array:
         """The dual coefficients α, (rows, t), for a fit to `rows` rows."""
 
+    def quadratic(self, y: Array) -> Array:
+        """rᵀ(K + λ / weight)⁻¹r for each output, (t,), where r is the training y (n, t) less its fitted trend."""
+        # α is orthogonal to the trend, so the trend need not be taken off y.
+        return (self.coefficients(len(y)) * y).sum(axis=0)
+
     def weights(self) -> Array:
         """The weights of the features, (m, t)."""
         raise AttributeError("Only a fit by the Primal solver has feature weights; this one has `coef`.")
@@ -93,6 +100,13 @@ class Solver(eqx.Module):
     Callers `select` a solver for a job, let it `lay_out` the data, and then call the job's method.
     Under a transform a failure gives NaN. On concrete arrays `fit` recovers or raises `SolverError`.
     """
+
+    # False where `evidence` is a random estimate.
+    exact_evidence: ClassVar[bool] = True
+
+    def basis_size(self, kernel: Kernel, columns: int) -> float:
+        """m, for a solver whose work is n·m²; infinite for one that works with the n × n system."""
+        return math.inf
 
     def select(self, problem: Problem, job: Job) -> "Solver":
         """The solver that will do the job, having refused a problem that would not fit in memory."""

@@ -13,11 +13,13 @@ from kernax.solvers.base import Job, Solution, SolverError
 from kernax.solvers.dual import DualSolver, Factor, scaled
 from kernax.solvers.problem import Problem
 
-# A squared pivot within this many times √n·eps of its diagonal entry is rounding, not signal.
-_PIVOT_MARGIN = 16
-
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.
 _JITTER_EXPONENTS = (0.8, 0.65, 0.5)
+
+
+def least_pivot(rows: Array, dtype: np.dtype) -> Array:
+    """A squared pivot below this share of its diagonal entry is rounding, not signal."""
+    return 16 * float(np.finfo(dtype).eps) * rows**0.5
 
 
 class CholeskyFactor(Factor):
@@ -63,7 +65,7 @@ class Cholesky(DualSolver):
     def factorise(self, system: System) -> CholeskyFactor:
         capacity = len(system.X) // system.size
         tiles, pivots = cholesky.factorise(system.tile, capacity, system.count, system.size, system.dtype)
-        rounding = _PIVOT_MARGIN * jnp.finfo(system.dtype).eps * jnp.sqrt(system.active.sum().astype(system.dtype))
+        rounding = least_pivot(system.active.sum().astype(system.dtype), system.dtype)
         return CholeskyFactor(tiles, system.count, pivots, jnp.all(pivots**2 > rounding * system.diagonal()))
 
     def memory_needed(self, problem: Problem, job: Job) -> float:

@@ -1,0 +1,86 @@
+"""Tuning past the size at which the objective can be evaluated on every row."""
+
+import jax
+import numpy as np
+
+from kernax.device import free_memory, on_cpu
+from kernax.model import Ridge
+from kernax.objectives import Holdout, Objective
+from kernax.parameters import replace
+from kernax.solvers import SolverError
+from kernax.solvers.problem import Data
+from kernax.tuning.result import Record
+from kernax.tuning.space import Space
+
+# Rows held out to judge λ: a tenth, and at most this many.
+_MOST_HELD_OUT = 20_000
+
+# λ moves by this factor at a time, at most this many times, and only while the error falls by this share.
+_LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 5, 0.003
+
+
+def default_max_rows(model: Ridge, columns: int) -> float:
+    """The rows at which one evaluation takes a few seconds."""
+    budget = 8192 if on_cpu() else 32768
+    basis = model.solver.basis_size(model.kernel, columns)
+    if basis < budget:
+        # A pass with its gradient costs about 8 n m², against n³.
+        return max(budget, budget**3 / (8 * basis**2))
+    return min(budget, int(np.sqrt(free_memory() / (8 * model.dtype.itemsize))))
+
+
+def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Generator, record: Record) -> None:
+    """Adjust the λ of `record.model` by squared error on held-out rows, fitting to all the others.
+
+    More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
+    likely value at full size.
+    """
+    model, slot = record.model, space.slot("lam")
+    assert slot is not None
+    low, high = space.limits[space.slots.index(slot)]
+    if isinstance(objective, Holdout):
+        validation, weight = objective.validation, data.weight
+    else:
+        index = objective.rows_to_hold_out(data, min(len(data.X) // 10, _MOST_HELD_OUT), rng)
+        # A weight of zero takes a row out without copying X.
+        validation, weight = (
+            data.subset(index),
+            np.array(data.weight, np.float32 if data.weight.strides == (0,) else float),
+        )
+        weight[index] = 0
+    rows = int(np.count_nonzero(weight))
+    name = f"mean squared error on {np.count_nonzero(validation.weight):,} held-out rows"
+
+    def error(lam: float) -> tuple[float, Ridge]:
+        candidate = replace(model, lam=np.array(lam))
+        try:
+            fit = candidate.fit(data.X, data.y, weight)
+        except SolverError:
+            return np.inf, candidate
+        record.tick()
+        residual = validation.y - fit.predict(validation.X)
+        scale = fit.posterior.quadratic(data.y) / rows
+        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight)), with_scale(candidate, scale)
+
+    best = error(float(model.lam))
+    for factor in (1 / _LAM_FACTOR, _LAM_FACTOR):
+        for _ in range(_MOST_LAM_STEPS):
+            if np.isfinite(best[0]):
+                record.best(best[1], best[0], name, rows)
+            lam = float(np.clip(best[1].lam * factor, low, high))
+            trial = error(lam) if lam != best[1].lam else best
+            if not trial[0] < best[0]:
+                break
+            best, worthwhile = trial, trial[0] < best[0] * (1 - _WORTHWHILE)
+            record.best(best[1], best[0], name, rows)
+            if not worthwhile:
+                break
+        if best[1].lam != model.lam:
+            return
+
+
+def with_scale(model: Ridge, per_output: np.ndarray) -> Ridge:
+    """The model with this scale for each output, pooled if its `scale` is one number. Useless values change nothing."""
+    scale = np.asarray(jax.device_get(per_output), float)
+    scale = scale if model.scale.ndim else scale.mean()
+    return replace(model, scale=np.where(np.isfinite(scale) & (scale > 0), scale, model.scale))

@@ -1,0 +1,154 @@
+"""Finding a good start: race several on a few rows, then carry the winner up through larger subsets.
+
+The race is always on the likelihood, whose Newton steps are few and cheap. Its winner is only a proposal: the real
+objective decides between it and the user's values.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from kernax.device import on_cpu
+from kernax.kernels import Kernel, Sum
+from kernax.kernels.guess import Guess
+from kernax.linalg.tiles import padded_size
+from kernax.model import Ridge
+from kernax.objectives.likelihood import LikelihoodLoss
+from kernax.parameters import replace
+from kernax.solvers import Cholesky
+from kernax.solvers.problem import Data
+from kernax.tuning.landscape import Landscape, Point
+from kernax.tuning.newton import descend
+from kernax.tuning.result import Record
+from kernax.tuning.space import Space
+
+# Rows in the race. Finding a period takes more of them.
+_RACE_ROWS, _MULTIMODAL_RACE_ROWS = 256, 640
+
+# Rows that data-driven values are read from.
+_GUESS_ROWS = 2048
+
+# Up to this many rows, subsets run in the program compiled for all of them.
+_SHARED_PROGRAM_ROWS = 1024
+
+# Each round of the race: (steps, share of the runners that go on).
+_ROUNDS = ((0, 1 / 2), (4, 1 / 3), (8, 1 / 3), (40, 0))
+
+# On a subset: the nats left at which to stop, and the width of the pull on logarithms towards the data-driven values.
+_SUBSET_TOL, _ANCHOR_SIGMA = 0.3, 3.0
+
+
+class Proposal(NamedTuple):
+    """The winner: where it started, where it ended, and the likelihood's curvature there per row."""
+
+    origin: Ridge
+    model: Ridge
+    curvature: np.ndarray
+
+
+@dataclass
+class _Runner:
+    origin: np.ndarray
+    point: Point
+    landscape: Landscape
+
+    def __post_init__(self) -> None:
+        self.descent = descend(self.landscape, self.point, _SUBSET_TOL)
+
+    def advance(self, steps: int) -> None:
+        for point in itertools.islice(self.descent, steps):
+            self.point = point
+
+
+def _nodes(kernel: Kernel) -> list[Kernel]:
+    children = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Kernel) and node is not kernel)
+    return [kernel, *(node for child in children if isinstance(child, Kernel) for node in _nodes(child))]
+
+
+def _is_multimodal(space: Space) -> bool:
+    return any(node.multimodal for node in _nodes(space.template.kernel))
+
+
+def default_starts(space: Space) -> int:
+    """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
+    terms = sum(len(node.terms) - 1 for node in _nodes(space.template.kernel) if isinstance(node, Sum))
+    periods_frozen = not any(slot.path.endswith(".period") for slot in space.slots) and all(
+        hasattr(node, "period") for node in _nodes(space.template.kernel) if node.multimodal
+    )
+    return min(4 + 4 * terms, 12) + (0 if periods_frozen else 28)
+
+
+def _guesses(model: Ridge, data: Data, count: int, rng: np.random.Generator, free_scale: bool) -> list[Ridge]:
+    """The best guess from the data, then varied ones. With `free_scale`, `scale` stands in for a missing amplitude."""
+    X, y = (np.asarray(array[:_GUESS_ROWS], float) for array in (data.X, data.y))
+    y = y / np.sqrt(model.scale)
+    centred = y - y.mean(axis=0)
+    signal = float(np.mean((y if model.mean == "zero" else centred) ** 2)) or 1.0
+    noise = 0.1 * (float(np.mean(centred**2)) or signal) * float(np.median(data.weight[:_GUESS_ROWS]))
+    strongest = centred[:, np.argmax(centred.var(axis=0))]
+    models, rescale = [], 1.0
+    for index in range(count):
+        guess = Guess(X, strongest, signal, rng if index else None)
+        kernel, size = model.kernel.start(guess)
+        if free_scale and index == 0:
+            rescale = signal / size
+        lam = np.array(noise / rescale * guess.factor(1e-3, 3))
+        models.append(replace(model, kernel=kernel, lam=lam, scale=np.asarray(model.scale * rescale)))
+    return models
+
+
+def propose(
+    space: Space, data: Data, starts: int, rng: np.random.Generator, record: Record, free_scale: bool
+) -> Proposal | None:
+    """Race the user's values against `starts` data-driven ones, on `data`, whose rows are in random order.
+
+    Returns None if no start can be evaluated.
+    """
+    rows = len(data.X)
+    guesses = _guesses(space.template, data, starts, rng, free_scale)
+    given = space.template
+    racing = replace(space, template=replace(given, scale=guesses[0].scale))
+    centre = space.vector(guesses[0])
+
+    def on_first(count: int, capacity: int) -> Landscape:
+        """The likelihood of the first `count` rows, in the program compiled for `capacity` rows."""
+        solver, problem = replace(given, solver=Cholesky()).pose(data.subset(slice(count)), "evidence")
+        problem = replace(problem, data=data.subset(slice(count)).padded(padded_size(capacity)))
+        landscape = Landscape.of(racing, LikelihoodLoss(solver, problem), record.tick)
+        landscape.anchor = centre, _ANCHOR_SIGMA
+        return landscape
+
+    def note(runner: _Runner, count: int) -> None:
+        model = replace(runner.landscape.model(runner.point), scale=given.scale)
+        record.best(model, runner.point.loss, f"MarginalLikelihood on {count:,} rows", count)
+
+    count = min(rows, _MULTIMODAL_RACE_ROWS if _is_multimodal(space) or not on_cpu() else _RACE_ROWS)
+    landscape = on_first(count, rows if rows <= _SHARED_PROGRAM_ROWS else count)
+    runners = [_Runner(v, landscape(v), landscape) for v in map(space.vector, [given, *guesses])]
+    # The user's values and the best guess are not judged before they have moved.
+    favoured, runners = runners[:2], [runner for runner in runners if np.isfinite(runner.point.value)]
+    if not runners:
+        return None
+    for steps, share in _ROUNDS:
+        for runner in runners:
+            runner.advance(steps)
+        # Near ties go to the user's values, whose terms mean what the user meant.
+        runners.sort(key=lambda runner: runner.point.value - (runner is favoured[0]) * 2 * _SUBSET_TOL)
+        note(runners[0], count)
+        kept = int(np.ceil(share * len(runners))) or 1
+        runners = runners[:kept] + [r for r in runners[kept:] if steps == 0 and any(r is f for f in favoured)]
+    winner = runners[0]
+    for size in (rows // 16, rows // 4, rows // 2):
+        if size >= 2 * count:
+            landscape = on_first(size, rows)
+            point = landscape(winner.point.vector)
+            if np.isfinite(point.value):
+                winner, count = _Runner(winner.origin, point, landscape), size
+                winner.advance(10)
+                note(winner, count)
+    assert winner.point.curvature is not None
+    origin = space.model(winner.origin)
+    return Proposal(origin, space.model(winner.point.vector), winner.point.curvature / count)

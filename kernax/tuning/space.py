@@ -1,0 +1,153 @@
+"""The vector that optimisers step in: the free parameters, as logarithms where they are positive."""
+
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kernax.model import Ridge
+from kernax.parameters import DECLARED, Parameter, parameters
+from kernax.precision import Array, namespace
+
+# A positive parameter stays within e^±this, so that its square and its inverse's are finite.
+_LOG_LIMIT = 150.0
+
+
+class Slot(NamedTuple):
+    """Where one free leaf lies among the model's leaves and in the vector."""
+
+    path: str
+    leaf: int
+    start: int
+    shape: tuple[int, ...]
+    logarithmic: bool
+    declared: bool
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + int(np.prod(self.shape)))
+
+
+class Space(eqx.Module):
+    """Converts between models and vectors. Frozen leaves are not in the vector, so nothing can move them.
+
+    Attributes:
+        template: The model that supplies the frozen values.
+        lower, upper: Bounds on the vector.
+        limits: For each slot, its bounds in natural units, which a logarithm would round.
+        priors: For each slot, the log densities that apply to it.
+    """
+
+    template: Ridge
+    lower: Array
+    upper: Array
+    limits: tuple[tuple[Array, Array], ...]
+    priors: tuple[tuple[Callable, ...], ...]
+    slots: tuple[Slot, ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(
+        model: Ridge, frozen: Iterable[str], bounds: Mapping, priors: Mapping, declared_only: bool = False
+    ) -> "Space":
+        """The space of `model`'s floating-point leaves, less the frozen ones, exact zeros and `scale`."""
+        leaves = parameters(model)
+        tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
+        held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")} | {"scale"}
+        bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
+        free = {leaf.path for leaf in tunable if leaf.domain in DECLARED or not declared_only} - held
+        slots: list[Slot] = []
+        limits = []
+        for index, leaf in enumerate(leaves):
+            logarithmic = leaf.domain in ("positive", "non-negative")
+            if leaf.path in free and not (logarithmic and np.all(leaf.value == 0)):
+                start = slots[-1].span.stop if slots else 0
+                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, leaf.domain in DECLARED))
+                limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
+        lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
+        return Space(model, lower, upper, tuple(limits), tuple(tuple(weighed[s.path]) for s in slots), tuple(slots))
+
+    def vector(self, model: Ridge) -> np.ndarray:
+        """The free values of a model like the template, moved inside the bounds."""
+        leaves = jax.tree.leaves(model)
+        return np.clip(_flatten(self.slots, [leaves[slot.leaf] for slot in self.slots]), self.lower, self.upper)
+
+    def values(self, vector: Array) -> list[Array]:
+        """Each slot's value in natural units."""
+        xp, values = namespace(vector), []
+        for slot, (low, high) in zip(self.slots, self.limits, strict=True):
+            value = vector[slot.span].reshape(slot.shape)
+            value = xp.exp(value) * (high > 0) if slot.logarithmic else value
+            values.append(np.asarray(np.clip(value, low, high)) if xp is np else value)
+        return values
+
+    def model(self, vector: Array) -> Ridge:
+        """The template with these free values."""
+        leaves, structure = jax.tree.flatten(self.template)
+        for slot, value in zip(self.slots, self.values(vector), strict=True):
+            leaves[slot.leaf] = value.astype(leaves[slot.leaf].dtype)
+        return jax.tree.unflatten(structure, leaves)
+
+    def penalty(self, vector: Array) -> Array:
+        """−log prior."""
+        pairs = zip(self.priors, self.values(vector), strict=True)
+        return -sum((jnp.sum(prior(value)) for priors, value in pairs for prior in priors), jnp.zeros(()))
+
+    def named(self, vector: Array) -> dict[str, Array]:
+        """The vector as {path: array}, the form that an Optax optimizer sees."""
+        return {slot.path: vector[slot.span].reshape(slot.shape) for slot in self.slots}
+
+    def joined(self, named: dict[str, Array]) -> Array:
+        """The inverse of `named`."""
+        return jnp.concatenate([named[slot.path].ravel() for slot in self.slots])
+
+    def slot(self, path: str) -> Slot | None:
+        """The slot of a free leaf."""
+        return next((slot for slot in self.slots if slot.path == path), None)
+
+
+def _flatten(slots: Iterable[Slot], values: list[Array]) -> np.ndarray:
+    def coordinates(slot: Slot, value: np.ndarray) -> np.ndarray:
+        return np.log(np.clip(value, np.exp(-_LOG_LIMIT), np.exp(_LOG_LIMIT))) if slot.logarithmic else value
+
+    parts = (coordinates(slot, np.asarray(value, float)).ravel() for slot, value in zip(slots, values, strict=True))
+    return np.concatenate([np.empty(0), *parts])
+
+
+def _matching(pattern: str, leaves: list[Parameter], argument: str) -> list[str]:
+    """The paths that a pattern matches, or that lie under one that it matches."""
+    paths = [leaf.path for leaf in leaves]
+    matched = [path for path in paths if fnmatchcase(path, pattern) or fnmatchcase(path, pattern + ".*")]
+    if not matched:
+        raise ValueError(f"{argument}: {pattern!r} matches no parameter. The model has {', '.join(paths)}.")
+    return matched
+
+
+def _by_path(settings: Mapping, leaves: list[Parameter], argument: str) -> dict[str, list]:
+    found: dict[str, list] = {leaf.path: [] for leaf in leaves}
+    for pattern, setting in settings.items():
+        if argument == "priors" and not callable(setting):
+            raise ValueError(f"priors[{pattern!r}] must be a function that gives a log density, such as LogNormal().")
+        for path in _matching(pattern, leaves, argument):
+            found[path].append(setting)
+    return found
+
+
+def _limits(leaf: Parameter, pairs: list[Any], logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
+    low, high = np.full(leaf.value.shape, 0.0 if logarithmic else -np.inf), np.full(leaf.value.shape, np.inf)
+    for pair in pairs:
+        try:
+            least, most = pair
+            low = low if least is None else np.maximum(low, np.broadcast_to(least, low.shape))
+            high = high if most is None else np.minimum(high, np.broadcast_to(most, high.shape))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"bounds for {leaf.path} must be (low, high), each None, a number or of shape {low.shape}."
+            ) from error
+    if not np.all(low <= high) or (logarithmic and np.any(high == 0)):
+        raise ValueError(f"bounds for {leaf.path} allow no value: low is {low} and high is {high}.")
+    zero = logarithmic & (np.asarray(leaf.value) == 0)
+    return np.where(zero, 0.0, low), np.where(zero, 0.0, high)
