@@ -1,0 +1,89 @@
+"""From a JSON tree back to objects. The tree is untrusted: its names are only ever keys of tables given here."""
+
+import inspect
+import re
+from typing import Any
+
+import numpy as np
+
+from kernax.kernels import After
+from kernax.saving.encode import declared_fields
+from kernax.saving.table import class_named
+
+
+class Decoder:
+    """Builds objects from the file's arrays and the user's classes and functions. A bad node raises."""
+
+    def __init__(self, arrays: dict[str, np.ndarray], custom: dict[str, Any]):
+        self.arrays, self.custom = arrays, custom
+
+    def decode(self, node: Any) -> Any:
+        """The object that a node describes."""
+        match node:
+            case None | bool() | int() | float() | str():
+                return node
+            case list():
+                return [self.decode(item) for item in node]
+            case {"tuple": list(items)}:
+                return tuple(self.decode(items))
+            case {"dict": list(pairs)}:
+                return dict(self.decode(pairs))
+            case {"float": "nan" | "inf" | "-inf" as text}:
+                return float(text)
+            case {"dtype": str(code)}:
+                return _dtype(code)
+            case {"array": str()} | {"items": list()}:
+                array = self._array(node) if "array" in node else self._items(node)
+                return array[()] if node.get("scalar") else array
+            case {"random_state": state}:
+                generator = np.random.RandomState(0)
+                generator.set_state(self.decode(state))
+                return generator
+            case {"custom": str(name)}:
+                return self.custom[name]
+            case {"class": str(name), "fields": dict(fields)}:
+                return self._record(class_named(name), fields)
+            case {"class": {"custom": str(name)}, "fields": dict(fields)}:
+                if not isinstance(self.custom[name], type):
+                    raise ValueError(f"{name!r} is a class in the file, but not in custom=")
+                return self._record(self.custom[name], fields)
+        raise ValueError(f"it holds the unknown entry {str(node)[:60]}")
+
+    def _array(self, node: dict) -> np.ndarray:
+        array = self.arrays[node["array"]]
+        array = array.view(_dtype(node["view"])) if "view" in node else array
+        return array.T if node.get("transposed") else array
+
+    def _items(self, node: dict) -> np.ndarray:
+        array = np.fromiter(self.decode(node["items"]), object).reshape(node["shape"])
+        return array.astype(str) if node["text"] else array
+
+    def _record(self, cls: type, nodes: dict[str, Any]) -> Any:
+        _check_fields(cls, list(nodes))
+        fields = {name: self.decode(node) for name, node in nodes.items()}
+        if cls is After:
+            return After(fields["kernel"], fields["function"])
+        if issubclass(cls, tuple):
+            return cls(**fields)
+        # Past the constructor, which may take other arguments, and which would refuse a batch of models.
+        instance: Any = object.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(instance, name, value)
+        return instance
+
+
+def _dtype(code: str) -> np.dtype:
+    if not re.fullmatch(r"[<|]([biufMmU]\d{1,6}(\[\w+\])?|O)", code):
+        raise ValueError(f"it holds the unknown dtype {code[:20]!r}")
+    return np.dtype(code)
+
+
+def _check_fields(cls: type, names: list[str]) -> None:
+    expected = declared_fields(cls)
+    if expected is not None and set(names) != set(expected):
+        raise ValueError(f"its {cls.__name__} has the fields {names}, but the class has {expected}")
+    if expected is None:
+        # An attribute of the file's choosing must not hide a method, or run a property.
+        hidden = [name for name in names if hasattr(inspect.getattr_static(cls, name, None), "__get__")]
+        if hidden:
+            raise ValueError(f"its {cls.__name__} would replace {hidden}")

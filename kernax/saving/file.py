@@ -1,0 +1,127 @@
+"""The file: its header, its checksum, and writing it atomically."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from kernax.precision import transforming
+from kernax.saving.decode import Decoder
+from kernax.saving.encode import Encoder, fingerprint
+
+VERSION = 1
+
+# What a tree that no kernax wrote can raise while it is read.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+
+class FileFormatError(ValueError):
+    """A file that is damaged, is not kernax's, or is from a newer kernax."""
+
+
+def save(obj: Any, path: str | os.PathLike, custom: Any = None) -> None:
+    """Write a kernel, model, fit, objective or estimator, or a list or dict of them, to one safetensors file.
+
+    A fit holds its training inputs, so the file does too. It holds no factor and no mesh. The write is atomic:
+    `path` has either its old contents or the whole of the new.
+
+    Args:
+        obj: What to save.
+        path: Where.
+        custom: {name: function or class}, to choose the names under which `load` asks for your own code.
+            It is needed only where two of them, such as two lambdas, have the same name.
+
+    Example:
+        >>> import kernax as kx
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     kx.save(2.0 * kx.RBF(3.0), f"{folder}/kernel.safetensors")
+        ...     kx.load(f"{folder}/kernel.safetensors")
+        2 * RBF(lengthscale=3)
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path must be a file name, got {type(path).__name__}. The order is save(obj, path).")
+    if transforming():
+        raise ValueError("save takes concrete arrays: call it outside jit, grad and vmap.")
+    encoder = Encoder(custom)
+    root = encoder.encode(obj, type(obj).__name__)
+    tree = json.dumps({"custom": sorted(encoder.used), "root": root}, allow_nan=False, separators=(",", ":"))
+    arrays = encoder.arrays | {"tree": np.frombuffer(tree.encode(), np.uint8)}
+    _write(Path(path).resolve(), arrays, {"format": "kernax", "version": str(VERSION), "sha256": checksum(arrays)})
+
+
+def load(path: str | os.PathLike, custom: Any = None) -> Any:
+    """Read what `save` wrote. Nothing is unpickled, and nothing is imported or called by a name in the file.
+
+    Args:
+        path: The file.
+        custom: Your own classes, functions and networks that the saved object used, as a list or as {name: one}.
+            A network lends only its classes and functions; its weights come from the file.
+
+    Raises:
+        FileFormatError: The file is damaged, is not kernax's, or is from a newer kernax.
+    """
+    supplied = Encoder(custom)
+    supplied.encode([item for _, item in supplied.supplied], "custom")
+    arrays = _read(Path(path))
+    try:
+        tree = json.loads(arrays["tree"].tobytes())
+        if not (missing := [name for name in tree["custom"] if name not in supplied.custom]):
+            return Decoder(arrays, supplied.custom).decode(tree["root"])
+    except _MALFORMED as error:
+        raise FileFormatError(f"{path} cannot be loaded: {error} ({type(error).__name__}).") from error
+    raise ValueError(
+        f"{path} uses code that is not part of kernax: {missing}. Pass those classes and functions, or a network "
+        "made of them, as load(path, custom=[...]) or custom={name: ...}."
+    )
+
+
+def checksum(arrays: dict[str, np.ndarray]) -> str:
+    """SHA-256 over each key and its array's fingerprint, in the order of the keys."""
+    return hashlib.sha256(b"".join(key.encode() + fingerprint(arrays[key]) for key in sorted(arrays))).hexdigest()
+
+
+def _write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: the folder {path.parent} does not exist.")
+    # A rename is atomic only within one file system, so the draft lies beside its target.
+    with tempfile.TemporaryDirectory(prefix=".kernax-", dir=path.parent) as folder:
+        draft, blank = Path(folder, "draft"), Path(folder, "blank")
+        save_file(arrays, draft, metadata)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        # The permissions are the old file's, or else those of any new file.
+        blank.touch()
+        shutil.copymode(path if path.is_file() else blank, draft)
+        draft.replace(path)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    # Opening it here gives the usual errors for a missing file, a folder or a lack of permission.
+    path.open("rb").close()
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata)
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError, AttributeError) as error:
+        raise FileFormatError(f"{path} is truncated, damaged or not a kernax file: {error}") from error
+    if metadata.get("sha256") != checksum(arrays):
+        raise FileFormatError(f"{path} is damaged: its contents do not match its checksum.")
+    return arrays
+
+
+def _check_version(path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != "kernax":
+        raise FileFormatError(f"{path} is a safetensors file, but not one written by kernax.save.")
+    if (version := metadata.get("version")) != str(VERSION):
+        raise FileFormatError(
+            f"{path} has format version {version!r}, and this kernax reads version {VERSION}. "
+            "A newer file needs a newer kernax."
+        )
