@@ -8,7 +8,7 @@ import numpy as np
 
 from kernax.kernels import After
 from kernax.saving.encode import declared_fields
-from kernax.saving.table import class_named
+from kernax.saving.table import SPARSE, class_named
 
 
 class Decoder:
@@ -35,10 +35,13 @@ class Decoder:
             case {"array": str()} | {"items": list()}:
                 array = self._array(node) if "array" in node else self._items(node)
                 return array[()] if node.get("scalar") else array
+            case {"sparse": str(name), "parts": parts, "shape": list(shape)}:
+                matrix = SPARSE[name](self.decode(parts), shape=tuple(shape))
+                # SciPy's compiled code trusts the indices.
+                matrix.check_format(full_check=True)
+                return matrix
             case {"random_state": state}:
-                generator = np.random.RandomState(0)
-                generator.set_state(self.decode(state))
-                return generator
+                return _random_state(self.decode(state))
             case {"custom": str(name)}:
                 return self.custom[name]
             case {"class": str(name), "fields": dict(fields)}:
@@ -70,6 +73,15 @@ class Decoder:
         for name, value in fields.items():
             object.__setattr__(instance, name, value)
         return instance
+
+
+def _random_state(state: tuple) -> np.random.RandomState:
+    # NumPy's compiled code trusts the position.
+    if not 0 <= state[2] <= len(state[1]) == 624:
+        raise ValueError("it holds an impossible random state")
+    generator = np.random.RandomState(0)
+    generator.set_state(state)
+    return generator
 
 
 def _dtype(code: str) -> np.dtype:

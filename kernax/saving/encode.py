@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.kernels import After
-from kernax.saving.table import DROPPED, name_of
+from kernax.saving.table import DROPPED, SPARSE, name_of
 
 # Equal arrays of at least this size, such as a matrix that both a model and its posterior hold, are stored once.
 _SHARED_BYTES = 1 << 12
@@ -29,7 +29,9 @@ def declared_fields(cls: type) -> list[str] | None:
 
 
 def _own_name(item: Any) -> str:
-    return getattr(item, "__name__", type(item).__name__)
+    name = getattr(item, "__name__", type(item).__name__)
+    # A lambda in a class, such as a network's default activation, is told from the user's by that class.
+    return getattr(item, "__qualname__", name).rpartition("<locals>.")[2] if name == "<lambda>" else name
 
 
 def _is_record(value: Any) -> bool:
@@ -78,6 +80,9 @@ class Encoder:
             return {"dtype": value.str}
         if any(value is kind for kind in (float, np.float32, np.float64, jnp.float32, jnp.float64)):
             return {"dtype": np.dtype(value).str}
+        if type(value) in SPARSE.values():
+            parts = self.encode((value.data, value.indices, value.indptr), path)
+            return {"sparse": type(value).__name__, "parts": parts, "shape": list(map(int, value.shape))}
         if type(value) is np.random.RandomState:
             return {"random_state": self.encode(value.get_state(), path)}
         return self._record(value, path) if _is_record(value) else {"custom": self._opaque(value, path)}

@@ -6,6 +6,8 @@ Places are resolved on demand, so that scikit-learn is imported only for a file 
 
 import pkgutil
 
+from scipy import sparse
+
 
 def _in(module: str, names: str, prefix: str = "") -> dict[str, str]:
     return {prefix + name: f"{module}:{name}" for name in names.split()}
@@ -22,6 +24,7 @@ CLASSES: dict[str, str] = {
     **_in("kernax.objectives", "MarginalLikelihood LeaveOneOut GCV KFold Holdout"),
     **_in("kernax.objectives.scoring", "Scorer"),
     **_in("kernax.objectives.path", "LamPath"),
+    **_in("kernax.tuning", "TuneResult LogNormal"),
     **_in(
         "sklearn.gaussian_process.kernels",
         "RBF Matern RationalQuadratic ExpSineSquared DotProduct ConstantKernel WhiteKernel PairwiseKernel "
@@ -34,6 +37,8 @@ CLASSES: dict[str, str] = {
         prefix="sklearn.",
     ),
 }
+
+SPARSE = {cls.__name__: cls for cls in (sparse.csr_array, sparse.csc_array, sparse.csr_matrix, sparse.csc_matrix)}
 
 # Fields of kernax's classes that are saved as None: a factor is rebuilt on demand, and a mesh belongs to a process.
 DROPPED = ("cache", "mesh")
