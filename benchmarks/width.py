@@ -1,0 +1,63 @@
+"""The width sweep: a covering selection of kernels, solvers, objectives, jobs and shapes, at sizes used nowhere else.
+
+Each value of each axis appears at least once, beside the peer that is usually fastest at that job, or else the floor.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.case import Case, Target
+
+NEAR_LOSS = {"compare": "loss", "tolerance": 0.1}
+NEAR_ERROR = {"compare": "error", "tolerance": 0.05}
+SIMILAR_ERROR = {"compare": "error", "tolerance": 0.25}  # the peer is a different model
+REGRESSOR = {"estimator": "KernelRegressor"}
+
+# job, kernel, n, d, peer, and any other fields of the case
+SWEEP: list[tuple[str, str, int, int, str | None, dict[str, Any]]] = [
+    ("fit", "rbf", 50, 1, "sklearn", {}),
+    ("fit", "matern32", 3100, 3, "sklearn", {}),
+    ("fit", "rbf", 2300, 800, "sklearn", {}),
+    ("fit", "rq", 1700, 12, "sklearn", {"outputs": 1000}),
+    ("fit", "laplacian", 1900, 120, "sklearn", {"solver": "Cholesky"}),
+    ("fit", "polynomial", 2700, 30, "sklearn", {"outputs": 10}),
+    ("fit", "matern12", 1300, 5, "sklearn", {"solver": "Eigen"}),
+    ("fit", "linear", 20_000, 800, "sklearn", {"solver": "Primal", "mean": "constant"}),
+    ("fit", "rbf", 13_000, 4, None, {"solver": "ConjugateGradient"}),
+    ("fit_predict", "rbf", 20_000, 6, "sklearn", {"solver": "Nystrom", "centers": 700, "test_rows": 3000} | NEAR_ERROR),
+    ("predict", "periodic", 900, 1, "sklearn", {"test_rows": 9000}),
+    ("predict", "rbf", 1100, 800, "sklearn", {"test_rows": 5000, "outputs": 100}),
+    ("predict", "matern52", 130, 2, "sklearn", {"test_rows": 7}),
+    ("predict", "user", 1500, 9, None, {"test_rows": 11_000}),
+    ("variance", "matern52", 2100, 17, "sklearn", {"test_rows": 5000}),
+    ("variance", "rbf+constant", 70, 1, "sklearn", {"test_rows": 300}),
+    ("sample", "rbf*periodic", 600, 1, "sklearn", {"test_rows": 900}),
+    ("gradient", "rbf", 90, 2, "tinygp", {}),
+    ("gradient", "matern32", 1400, 300, "gpytorch", {}),
+    ("gradient", "rbf+rbf*periodic+rq", 1200, 1, "tinygp", {}),
+    ("gradient", "rbf", 1100, 6, "sklearn", {"outputs": 10}),
+    ("gradient", "spectral", 1300, 1, None, {}),
+    ("gradient", "network", 2500, 20, None, {}),
+    ("gradient", "matern52", 1500, 11, "gpytorch", {"objective": "loo-density"}),
+    ("gradient", "laplacian", 2200, 25, None, {"objective": "kfold"}),
+    ("gradient", "rq", 2200, 7, None, {"objective": "gcv", "outputs": 30}),
+    ("gradient", "matern12", 3300, 14, None, {"objective": "holdout", "test_rows": 700}),
+    ("tune", "rbf", 330, 5, "sklearn", NEAR_LOSS),
+    ("tune", "matern32", 800, 3, None, {"objective": "loo"}),
+    ("save", "rbf", 2900, 200, "sklearn", {}),
+    ("load", "rbf", 2900, 200, "sklearn", {}),
+    ("fit", "rbf", 3700, 60, "sklearn", {"estimator": "KernelRidge", "lengthscale": 8, "outputs": 5}),
+    ("fit", "rbf", 270, 13, "sklearn", REGRESSOR | SIMILAR_ERROR | {"raw": True}),
+    ("variance", "rbf", 450, 4, "sklearn", REGRESSOR | SIMILAR_ERROR | {"test_rows": 20_000}),
+    ("load", "rbf", 350, 4, "sklearn", REGRESSOR | SIMILAR_ERROR),
+    ("fit", "rbf", 700, 10, "sklearn", {"estimator": "KernelClassifier", "outputs": 4} | SIMILAR_ERROR),
+]
+
+
+def width() -> Iterator[Case]:
+    yield Case("width-cold-start", "tune", 50, 1, (), (Target("seconds", 3, "cold"),), kernel="rbf+periodic*linear")
+    for job, kernel, n, d, peer, fields in SWEEP:
+        variant = [fields[field] for field in ("estimator", "solver", "objective") if field in fields]
+        name = "-".join(["width", job, *variant, kernel, f"n{n}-d{d}"]).lower()
+        peers = (peer,) if peer else ()
+        yield Case(name, job, n, d, peers, (Target("width"),), kernel=kernel, timeout=40, peer_timeout=20, **fields)
