@@ -30,7 +30,10 @@ from kernax.saving import load as load
 from kernax.saving import save as save
 from kernax.solvers import Auto as Auto
 from kernax.solvers import Cholesky as Cholesky
+from kernax.solvers import ConjugateGradient as ConjugateGradient
 from kernax.solvers import Eigen as Eigen
+from kernax.solvers import Nystrom as Nystrom
+from kernax.solvers import Primal as Primal
 from kernax.solvers import SolverError as SolverError
 from kernax.tuning import LogNormal as LogNormal
 from kernax.tuning import TuneResult as TuneResult

@@ -3,6 +3,9 @@
 from kernax.solvers.auto import Auto
 from kernax.solvers.base import Report, Solver, SolverError
 from kernax.solvers.cholesky import Cholesky
+from kernax.solvers.conjugate_gradient import ConjugateGradient
 from kernax.solvers.eigen import Eigen
+from kernax.solvers.nystrom import Nystrom
+from kernax.solvers.primal import Primal
 
-__all__ = ["Auto", "Cholesky", "Eigen", "Report", "Solver", "SolverError"]
+__all__ = ["Auto", "Cholesky", "ConjugateGradient", "Eigen", "Nystrom", "Primal", "Report", "Solver", "SolverError"]

@@ -5,6 +5,7 @@ then pulled back through the kernel one tile at a time.
 """
 
 import abc
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,84 +15,12 @@ from jax import lax
 
 from kernax.kernels.matrices import symmetric_matrix
 from kernax.linalg.system import System, cross_matrix, multiply, outer_tiles
-from kernax.linalg.tiles import TileFunction, dense
+from kernax.linalg.tiles import dense
 from kernax.precision import Array, dot, full_precision, safe_sqrt
-from kernax.solvers.base import Folds, Posterior, Report, Solution, Solver
+from kernax.solvers.base import Folds, Posterior, Solution, Solver
+from kernax.solvers.factor import Factor, nan_unless, relative_norm, residual_limit, solve
 from kernax.solvers.folds import fold_blocks, solve_folds, times_blocks
 from kernax.solvers.problem import Problem, Trend
-
-
-class Factor(eqx.Module):
-    """Whatever makes solving with B quick. Right-hand sides are (N, t), and zero in rows of weight zero."""
-
-    @abc.abstractmethod
-    def solve(self, R: Array) -> Array:
-        """B⁻¹R."""
-
-    def quadratic(self, R: Array) -> Array:
-        """diag(RᵀB⁻¹R)."""
-        return jnp.sum(R * self.solve(R), axis=0)
-
-    def gram(self, R: Array) -> Array:
-        """RᵀB⁻¹R."""
-        return dot(R.T, self.solve(R))
-
-    @abc.abstractmethod
-    def logdet(self) -> Array:
-        """log det B."""
-
-    @abc.abstractmethod
-    def inverse_tiles(self) -> TileFunction:
-        """The lower tiles of B⁻¹."""
-
-    @abc.abstractmethod
-    def sound(self) -> Array:
-        """Whether the factorisation succeeded, judged before any solve."""
-
-    def invertible(self) -> Array:
-        """Whether `solve` inverts B itself, as the objectives need, rather than a part of it."""
-        return self.sound()
-
-    def report(self, system: System, alpha: Array, target: Array, Y: Array) -> Report:
-        """Judge the solution `alpha` of B α = target by its true residual, relative to Y."""
-        residual = relative_norm(system.matvec(alpha) - target, Y)
-        ok = self.sound() & (residual <= residual_limit(system.dtype))
-        return Report(type(self).__name__.removesuffix("Factor"), ok, residual, system.active.sum())
-
-    def unexplained(self, H: Array) -> Array:
-        """What a singular B adds to B⁺H when the trend is estimated."""
-        return jnp.zeros_like(H)
-
-
-def residual_limit(dtype: Any) -> float:
-    """The relative residual past which a direct solve counts as failed: 7e-4 in float64, 4e-2 in float32."""
-    return float(jnp.finfo(dtype).eps) ** 0.2
-
-
-def relative_norm(columns: Array, reference: Array) -> Array:
-    """The largest ‖column‖ / ‖reference column‖."""
-    size, scale = (jnp.linalg.norm(lax.stop_gradient(array), axis=0) for array in (columns, reference))
-    return jnp.max(size / jnp.where(scale > 0, scale, 1))
-
-
-def nan_unless(ok: Array, tree: Any) -> Any:
-    """Poison a failed result and its derivatives."""
-    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)
-
-
-def solve(system: System, factor: Factor, R: Array) -> Array:
-    """B⁻¹R, differentiated implicitly."""
-    return lax.custom_linear_solve(system.matvec, R, lambda _, columns: factor.solve(columns), symmetric=True)
-
-
-@jax.custom_jvp
-def _quadratic(system: System, factor: Factor, R: Array) -> Array:
-    return factor.quadratic(R)
-
-
-@_quadratic.defjvp
-def _quadratic_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return _quadratic(*primals), jax.jvp(lambda *args: jnp.sum(args[2] * solve(*args), axis=0), primals, tangents)[1]
 
 
 def scaled(problem: Problem) -> tuple[System, Array, Array]:
@@ -115,16 +44,17 @@ class Detrended(NamedTuple):
     inverse_gram: Array
 
 
-def detrend(Y: Array, H: Array, solved: Array, unexplained: Array = 0) -> Detrended:
+def detrend(Y: Array, H: Array, solved: Array, unexplained: Array = None) -> Detrended:
     """Estimate the trend from `solved` = B⁻¹[Y, H]."""
     solved_y, solved_basis = jnp.hsplit(solved, [Y.shape[1]])
-    weighted = solved_basis + unexplained
-    gram = dot(H.T, weighted)
+    unexplained = jnp.zeros_like(H) if unexplained is None else unexplained
+    gram = dot(H.T, solved_basis + unexplained)
     # A column of zeros in H gets the coefficient 0.
     gram = gram + jnp.diag(jnp.all(H == 0, axis=0).astype(gram.dtype))
     with full_precision():
         inverse_gram = 1 / gram if H.shape[1] <= 1 else jnp.linalg.inv(gram)
-    beta = dot(inverse_gram, dot(weighted.T, Y))
+    # Hᵀ(B⁻¹Y) rather than (B⁻¹H)ᵀY keeps α orthogonal to H however loosely B was solved.
+    beta = dot(inverse_gram, dot(H.T, solved_y) + dot(unexplained.T, Y))
     return Detrended(solved_y - dot(solved_basis, beta), beta, solved_basis, inverse_gram)
 
 
@@ -147,29 +77,38 @@ class DualPosterior(Posterior):
             signal + dot(self.trend.basis(Z, system.dtype), self.solution.beta) + self.trend.offset.astype(system.dtype)
         )
 
-    def _cross(self, Z: Array) -> tuple[Array, Array]:
-        """R = S k(X, Z), and the part of H(Z) that R does not account for."""
-        system = self.system
-        rows = cross_matrix(system.kernel, Z, system.X, system.dtype) * system.root_weight
-        return rows.T, self.trend.basis(Z, system.dtype) - dot(rows, self.solution.solved_basis)
-
     def variance(self, cache: Factor, Z: Array) -> Array:
-        R, gap = self._cross(Z)
-        prior = self.system.kernel.diagonal(Z, self.system.dtype)
-        from_trend = jnp.sum(dot(gap, self.solution.inverse_gram) * gap, axis=1)
-        return nan_unless(cache.sound(), jnp.maximum(prior - _quadratic(self.system, cache, R) + from_trend, 0))
+        R, prior, from_trend = _variance_terms(self, Z, False)
+        return _variance(cache.sound(), prior, cache.explained_variance(self.system, R, prior), from_trend)
 
     def covariance(self, cache: Factor, Z: Array) -> Array:
-        R, gap = self._cross(Z)
-        prior = symmetric_matrix(self.system.kernel, Z, self.system.dtype)
-        result = prior - dot(R.T, solve(self.system, cache, R)) + dot(dot(gap, self.solution.inverse_gram), gap.T)
+        R, prior, from_trend = _variance_terms(self, Z, True)
+        result = prior - cache.explained_covariance(self.system, R, jnp.diagonal(prior)) + from_trend
         return nan_unless(cache.sound(), (result + result.T) / 2)
 
     def build_cache(self) -> Factor:
-        return _factorise(self.solver, self.system)
+        return factor_of(self.solver, self.system)
 
     def coefficients(self, rows: int) -> Array:
         return (self.system.root_weight[:, None] * self.solution.alpha)[:rows]
+
+
+@partial(jax.jit, static_argnums=2)
+def _variance_terms(posterior: DualPosterior, Z: Array, joint: bool) -> tuple[Array, Array, Array]:
+    """R = S k(X, Z), and the prior's and the trend's variances at Z, or their covariances if `joint`."""
+    system, solution = posterior.system, posterior.solution
+    rows = cross_matrix(system.kernel, Z, system.X, system.dtype) * system.root_weight
+    # The part of H(Z) that R does not account for.
+    gap = posterior.trend.basis(Z, system.dtype) - dot(rows, solution.solved_basis)
+    weighted = dot(gap, solution.inverse_gram)
+    if joint:
+        return rows.T, symmetric_matrix(system.kernel, Z, system.dtype), dot(weighted, gap.T)
+    return rows.T, system.kernel.diagonal(Z, system.dtype), jnp.sum(weighted * gap, axis=1)
+
+
+@jax.jit
+def _variance(sound: Array, prior: Array, explained: Array, from_trend: Array) -> Array:
+    return nan_unless(sound, jnp.maximum(prior - explained + from_trend, 0))
 
 
 class DualSolver(Solver):
@@ -191,9 +130,13 @@ class DualSolver(Solver):
         It approximates the likelihood's Hessian in the kernel's leaves, flattened, followed by λ, at a cost of O(pn²).
         """
         system, Y, H = scaled(problem)
-        quadratic, logdet, curvature = _evidence((system, Y, H), self, scale)
+        quadratic, logdet, curvature = self.scaled_evidence((system, Y, H), scale)
         weight = jnp.where(system.active, problem.data.weight, 1)
         return quadratic, logdet - jnp.sum(jnp.log(weight)).astype(logdet.dtype), lax.stop_gradient(curvature)
+
+    def scaled_evidence(self, inputs: tuple[System, Array, Array], scale: Array) -> tuple[Array, Array, Array]:
+        """`evidence_with_curvature` for the result of `scaled`, with log det B."""
+        return _evidence(inputs, self, scale)
 
     def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
         system, Y, H = scaled(problem)
@@ -206,14 +149,15 @@ class DualSolver(Solver):
 
 
 @jax.jit
-def _factorise(solver: DualSolver, system: System) -> Factor:
+def factor_of(solver: DualSolver, system: System) -> Factor:
+    """`solver.factorise`, compiled and cut off from derivatives."""
     return solver.factorise(lax.stop_gradient(system))
 
 
 @jax.jit
 def _fit(solver: DualSolver, problem: Problem) -> Solution:
     system, Y, H = scaled(problem)
-    factor = _factorise(solver, system)
+    factor = factor_of(solver, system)
     fitted = detrend(Y, H, solve(system, factor, jnp.hstack([Y, H])), factor.unexplained(H))
     # A trend that explains y leaves a target of pure rounding, so the residual is measured against y.
     report = factor.report(*lax.stop_gradient((system, fitted.alpha, Y - dot(H, fitted.beta), Y)))
@@ -226,23 +170,25 @@ def _trustworthy(system: System, factor: Factor, solved: Array, R: Array) -> Arr
     return factor.invertible() & (rounding <= residual_limit(system.dtype))
 
 
+def average_information(system: System, factor: Factor, alpha: Array, quadratic: Array, scale: Array) -> Array:
+    """The curvature that `evidence_with_curvature` describes."""
+    if scale is None:
+        return None
+    # Each output estimates the same information, so the strongest stands in for all.
+    strongest = jnp.argmax(quadratic / scale)
+    column = alpha[:, strongest] * safe_sqrt(jnp.sum(quadratic / scale) / quadratic[strongest]).astype(alpha.dtype)
+    slopes = jax.tree.leaves(system.sensitivities(column))
+    return factor.gram(jnp.hstack([leaf.reshape(len(alpha), -1).astype(alpha.dtype) for leaf in slopes])) / 2
+
+
 def _evidence_forward(_: Any, inputs: tuple, solver: DualSolver, scale: Array) -> tuple[tuple, tuple]:
     system, Y, H = inputs
     factor, R = solver.factorise(system), jnp.hstack([Y, H])
     solved = factor.solve(R)
     fitted = detrend(Y, H, solved)
     quadratic = jnp.sum((Y - dot(H, fitted.beta)) * fitted.alpha, axis=0)
-    ok, curvature = _trustworthy(system, factor, solved, R), None
-    if scale is not None:
-        # Each output estimates the same information, so the strongest stands in for all.
-        strongest = jnp.argmax(quadratic / scale)
-        alpha = fitted.alpha[:, strongest] * safe_sqrt(jnp.sum(quadratic / scale) / quadratic[strongest]).astype(
-            Y.dtype
-        )
-        U = jnp.hstack(
-            [leaf.reshape(len(Y), -1).astype(Y.dtype) for leaf in jax.tree.leaves(system.sensitivities(alpha))]
-        )
-        curvature = factor.gram(U) / 2
+    ok = _trustworthy(system, factor, solved, R)
+    curvature = average_information(system, factor, fitted.alpha, quadratic, scale)
     # Ordering the solves before the inverse lets it overwrite the factor instead of copying it.
     factor, fitted, curvature = lax.optimization_barrier((factor, fitted, curvature))
     return (*nan_unless(ok, (quadratic, factor.logdet())), curvature), (factor, fitted, ok)

@@ -1,0 +1,226 @@
+"""Preconditioned conjugate gradients on many right-hand sides, judged by the true residual.
+
+Outside a transform the loops run in Python, one compiled step at a time, so they can show progress and be
+interrupted. Under a transform the same steps run in JAX's loops.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from kernax.linalg.preconditioner import Preconditioner
+from kernax.linalg.system import System
+from kernax.linalg.tile_cache import TileCache, cached, uncached
+from kernax.parameters import replace
+from kernax.precision import Array, namespace, transforming
+
+# goal(R, solution, residual) is the residual's size over what is allowed: at most 1 when the solve is good enough.
+Goal = jax.tree_util.Partial
+
+# Up to this many rows, compiling for two precisions takes longer than float32 saves.
+_FEWEST_MIXED_ROWS = 1024
+
+# Float32 tiles move the eigenvalues of K by about eps·√n·max(K). They are used where λ is this many times more.
+_NARROW_MARGIN = 4
+
+# The true residual is computed each time the running one has fallen by this factor.
+_CHECK_EVERY = 1e-3
+
+# Iterations whose coefficients are kept, for the log-determinant.
+_REMEMBERED = 512
+
+
+class Progress(NamedTuple):
+    """The state of a solve of B · solution = R.
+
+    Attributes:
+        energy: rᵀP⁻¹r for each column at the last step; infinite where the next step starts afresh.
+        excess: The goal's value at `residual`, which drifts from the true one between checks.
+        checked: The goal's value at the last true residual. The solve has succeeded if it is at most 1.
+        stalled: Whether the last check showed too little gain to go on.
+        coefficients: The step length and the direction's weight, as (iteration, 2, column).
+    """
+
+    solution: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    excess: Array
+    checked: Array
+    stalled: Array
+    iterations: Array
+    coefficients: Array
+
+
+def solve(
+    system: System,
+    preconditioner: Preconditioner,
+    R: Array,
+    goal: Goal,
+    *,
+    max_iterations: int,
+    cache_memory: float,
+    mesh: Mesh | None,
+    progress: bool,
+) -> Progress:
+    """Iterate on B · solution = R until the true residual meets `goal`, stops falling, or `max_iterations` is reached.
+
+    Float32 tiles go first where λ allows. Tiles of the system's own dtype take over if those stall.
+    """
+    state, narrow_suits = _start(system, R, goal)
+    bar = _Bar(state, progress)
+
+    def unfinished(state: Progress) -> Array:
+        return _unfinished(state.checked, state.stalled, state.iterations, max_iterations)
+
+    def descending(state: Progress) -> Array:
+        return _descending(state.excess, state.checked, state.iterations, max_iterations)
+
+    def iterate(dtype: Any, state: Progress) -> Progress:
+        matrix = cached(system, mesh, dtype, cache_memory)
+
+        def stretch(state: Progress) -> Progress:
+            state = _repeat(descending, lambda state: bar.show(_step(matrix, preconditioner, R, goal, state)), state)
+            return _check(uncached(system, mesh), R, goal, state)
+
+        return _repeat(unfinished, stretch, state)
+
+    with bar:
+        if len(R) > _FEWEST_MIXED_ROWS and system.dtype != np.float32:
+            state = _when(_read(narrow_suits) & unfinished(state), partial(iterate, np.float32), state)
+            state = state._replace(stalled=np.False_)
+        return _when(unfinished(state), partial(iterate, system.dtype), state)
+
+
+def _read(value: Array) -> Array:
+    return value if transforming() else np.asarray(value)
+
+
+def _unfinished(checked: Array, stalled: Array, iterations: Array, most: int) -> Array:
+    return (_read(checked) > 1) & ~_read(stalled) & (_read(iterations) < most)
+
+
+def _descending(excess: Array, checked: Array, iterations: Array, most: int) -> Array:
+    # Going a little past the goal leaves room for the drift, and every stretch must gain enough to tell a stall.
+    checked = _read(checked)
+    xp = namespace(checked)
+    return (_read(excess) > xp.maximum(checked * _CHECK_EVERY, xp.minimum(checked / 4, 0.9))) & (
+        _read(iterations) < most
+    )
+
+
+def _repeat(condition: Callable, step: Callable, state: Progress) -> Progress:
+    if transforming():
+        return lax.while_loop(condition, step, state)
+    while condition(state):
+        state = step(state)
+    return state
+
+
+def _when(condition: Array, step: Callable, state: Progress) -> Progress:
+    if transforming():
+        return lax.cond(condition, step, lambda state: state, state)
+    return step(state) if condition else state
+
+
+class _Bar(tqdm):
+    """The share of the way from the first residual to the goal, on a log scale. It appears only on long solves."""
+
+    def __init__(self, first: Progress, wanted: bool):
+        layout = "Conjugate gradients: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        super().__init__(total=1.0, delay=3, leave=False, bar_format=layout, disable=transforming() or not wanted)
+        self.first_excess = first.excess
+
+    def show(self, state: Progress) -> Progress:
+        if not self.disable:
+            first, now = float(self.first_excess), float(state.excess)
+            done = 1 - np.log(max(now, 1)) / np.log(first) if now < first else 0
+            self.set_postfix_str(f"iteration {state.iterations}", refresh=False)
+            self.update(max(done - self.n, 0))
+        return state
+
+
+def _inner(left: Array, right: Array) -> Array:
+    return jnp.sum(left * right, axis=0)
+
+
+@jax.jit
+def _start(system: System, R: Array, goal: Goal) -> tuple[Progress, Array]:
+    zeros, columns = jnp.zeros_like(R), R.shape[1]
+    excess, afresh = goal(R, zeros, R), jnp.full(columns, jnp.inf, R.dtype)
+    coefficients = jnp.zeros((_REMEMBERED, 2, columns), R.dtype)
+    state = Progress(zeros, R, zeros, afresh, excess, excess, jnp.array(False), jnp.zeros((), int), coefficients)
+    signal = replace(system, lam=jnp.zeros_like(system.lam)).diagonal()
+    rounding = jnp.finfo(jnp.float32).eps * jnp.sqrt(system.active.sum()) * jnp.max(signal * system.active)
+    unweighted = jnp.max(system.kernel.diagonal(system.X, system.dtype))
+    return state, (system.lam > _NARROW_MARGIN * rounding) & (unweighted > 1e-20) & (unweighted < 1e20)
+
+
+@partial(jax.jit, donate_argnums=4)
+def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goal, state: Progress) -> Progress:
+    residual = state.residual
+    # A column solved to the last bit rests while the others go on.
+    live = _inner(residual, residual) > jnp.finfo(R.dtype).eps ** 2 * _inner(R, R)
+    descent = preconditioner.solve(residual)
+    energy = jnp.where(live, _inner(residual, descent), jnp.inf)
+    weight = jnp.where(live, energy / state.energy, 0)
+    direction = descent + weight * state.direction
+    image = matrix.matvec(direction)
+    curvature = _inner(direction, image)
+    moves = live & (curvature > 0)
+    length = jnp.where(moves, _inner(direction, residual) / curvature, 0)
+    solution = jnp.where(moves, state.solution + length * direction, state.solution)
+    residual = jnp.where(moves, residual - length * image, residual)
+    # NaN ends the stretch: B is not positive definite at this precision, or nothing is left to do.
+    excess = jnp.where(jnp.all(moves == live) & jnp.any(moves), goal(R, solution, residual), jnp.nan)
+    return state._replace(
+        solution=solution,
+        residual=residual,
+        direction=jnp.where(moves, direction, 0),
+        energy=jnp.where(moves, energy, jnp.inf),
+        excess=excess,
+        iterations=state.iterations + 1,
+        coefficients=state.coefficients.at[state.iterations].set(jnp.stack([length, weight]), mode="drop"),
+    )
+
+
+@partial(jax.jit, donate_argnums=3)
+def _check(exact: TileCache, R: Array, goal: Goal, state: Progress) -> Progress:
+    """Replace the running residual by the true one. A column keeps its direction if the two were close."""
+    residual = R - exact.matvec(state.solution)
+    excess, drift = goal(R, state.solution, residual), residual - state.residual
+    close = _inner(drift, drift) < 0.3**2 * _inner(residual, residual)
+    return state._replace(
+        residual=residual,
+        energy=jnp.where(close, state.energy, jnp.inf),
+        excess=excess,
+        checked=excess,
+        stalled=~(excess < state.checked / 2),
+    )
+
+
+def log_quadrature(coefficients: Array) -> Array:
+    """For each column, uᵀ log(P^-½ B P^-½) u with u the unit vector along P^-½ r₀, from a solve's `coefficients`.
+
+    They define the Lanczos matrix T, and e₁ᵀ log(T) e₁ = ∫ (1 / (1 + s) − e₁ᵀ(T + s)⁻¹e₁) ds over s > 0.
+    """
+    # The trapezoid rule in log s, with steps of 1, errs by exp(−2π²).
+    shifts = jnp.exp(jnp.arange(-40, 60, dtype=coefficients.dtype))[:, None]
+    length, weight = coefficients[:, 0], jnp.roll(coefficients[:, 1], -1, axis=0).at[-1].set(0)
+    # A weight of zero marks a fresh start, which cuts off all that follows.
+    inverse = 1 / jnp.where(length > 0, length, 1)
+
+    # Eliminating T + s from the bottom up is the continued fraction cₖ = s + (1/αₖ) · cₖ₊₁ / (cₖ₊₁ + βₖ/αₖ).
+    def climb(below: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+        inverse, weight = row
+        return shifts + inverse * below / (below + weight * inverse), None
+
+    top = lax.scan(climb, shifts * jnp.ones_like(inverse[0]), (inverse, weight), reverse=True)[0]
+    return jnp.sum(shifts * (1 / (1 + shifts) - 1 / top), axis=0)

@@ -1,0 +1,101 @@
+"""Products with B from its lower tiles, which are dealt out to the devices and either kept or recomputed."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from kernax.device import on_cpu
+from kernax.linalg.mesh import device_count, keep_on_devices, sum_over_devices
+from kernax.linalg.system import System
+from kernax.linalg.tiles import lower_pairs, padded_size, put, row_tile, split_rows, take, tile_size
+from kernax.precision import Array, dot
+
+# On the CPU a product with a thin matrix is a quarter faster from tiles of this size than from a factorisation's.
+_LARGE_TILE = 1024
+
+
+def product_tile_size(rows: int) -> int:
+    """The side of the tiles that products use."""
+    return _LARGE_TILE if on_cpu() and rows > 8 * _LARGE_TILE else tile_size(rows)
+
+
+def product_rows(rows: int) -> int:
+    """`rows` rounded up to whole tiles of both sizes."""
+    return padded_size(rows + -rows % product_tile_size(rows))
+
+
+def deal_tiles(rows: int, mesh: Mesh | None) -> np.ndarray:
+    """Each device's pairs (i, j), as (devices, share, 2). Shares are evened out with a pair past the last tile row."""
+    count, devices = rows // product_tile_size(rows), device_count(mesh)
+    pairs = lower_pairs(count)
+    return np.pad(pairs, ((0, -len(pairs) % devices), (0, 0)), constant_values=count).reshape(devices, -1, 2)
+
+
+def _tile(system: System, pair: Array, dtype: Any) -> Array:
+    size = product_tile_size(len(system.X))
+    return system.kernel.block(row_tile(system.X, pair[0], size), row_tile(system.X, pair[1], size), dtype)
+
+
+class TileCache(eqx.Module):
+    """B, with the first few of each device's tiles of K kept in memory. All tiles have the dtype of those."""
+
+    system: System
+    tiles: Array
+    mesh: Mesh | None = eqx.field(static=True)
+
+    def matvec(self, V: Array) -> Array:
+        """B · V for V of shape (N, t), summed in V's dtype. Derivatives recompute each tile instead of storing it."""
+        system, mesh = self.system, self.mesh
+        # Columns of size one cannot leave the range of narrow tiles.
+        size = lax.stop_gradient(jnp.max(jnp.abs(V), axis=0)) if self.tiles.dtype != V.dtype else jnp.ones((), V.dtype)
+        weighted = system.root_weight[:, None] * (V / jnp.where(size > 0, size, 1))
+        parts = split_rows(weighted.astype(self.tiles.dtype), product_tile_size(len(V))).swapaxes(1, 2)
+        total = sum_over_devices(_share_of_product, mesh, (system, parts), (self.tiles, deal_tiles(len(V), mesh)))
+        return system.root_weight[:, None] * total.swapaxes(1, 2).reshape(V.shape) * size + system.noise[:, None] * V
+
+
+def _share_of_product(shared: tuple[System, Array], piece: tuple[Array, Array]) -> Array:
+    (system, parts), (kept, (pairs,)) = shared, piece
+
+    def add(total: Array, tile: Array, pair: Array) -> tuple[Array, None]:
+        i, j = pair
+        # The barriers keep XLA from transposing the tile instead of the thin results, which takes four times as long.
+        down, across = lax.optimization_barrier((dot(tile, take(parts, j).T), dot(take(parts, i), tile)))
+        total = put(total, i, take(total, i) + down.T)
+        return put(total, j, take(total, j) + jnp.where(i == j, 0, across)), None
+
+    # The extra tile row takes the pairs that only even out the shares.
+    total = jnp.zeros((len(parts) + 1, *parts.shape[1:]), system.dtype)
+    if len(kept):
+        total = lax.scan(lambda total, item: add(total, *item), total, (kept, pairs[: len(kept)]))[0]
+    if len(kept) < len(pairs):
+        recompute = jax.checkpoint(lambda total, pair: add(total, _tile(system, pair, parts.dtype), pair))
+        total = lax.scan(recompute, total, pairs[len(kept) :])[0]
+    return total[:-1]
+
+
+def uncached(system: System, mesh: Mesh | None, dtype: Any = None) -> TileCache:
+    """B with no tile kept."""
+    return TileCache(system, np.zeros((0, 0, 0), dtype or system.dtype), mesh)
+
+
+def cached(system: System, mesh: Mesh | None, dtype: Any, memory: float) -> TileCache:
+    """B with as many tiles kept on each device as fit in `memory` bytes."""
+    rows = len(system.X)
+    kept = int(max(memory, 0) // (product_tile_size(rows) ** 2 * np.dtype(dtype).itemsize))
+    if kept == 0:
+        return uncached(system, mesh, dtype)
+    return TileCache(system, _fill(system, deal_tiles(rows, mesh)[:, :kept], mesh, np.dtype(dtype)), mesh)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _fill(system: System, pairs: Array, mesh: Mesh | None, dtype: np.dtype) -> Array:
+    return keep_on_devices(
+        lambda system, pairs: lax.map(lambda pair: _tile(system, pair, dtype), pairs[0]), mesh, system, pairs
+    )

@@ -1,0 +1,102 @@
+"""What a dual solver must be able to do with B = S K S + λI. Factors are never differentiated."""
+
+import abc
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernax.linalg.system import System
+from kernax.linalg.tiles import TileFunction
+from kernax.precision import Array, dot
+from kernax.solvers.base import Report
+
+
+class Factor(eqx.Module):
+    """Whatever makes solving with B quick. Right-hand sides are (N, t), and zero in rows of weight zero."""
+
+    @abc.abstractmethod
+    def solve(self, R: Array) -> Array:
+        """B⁻¹R."""
+
+    def quadratic(self, R: Array) -> Array:
+        """diag(RᵀB⁻¹R)."""
+        return jnp.sum(R * self.solve(R), axis=0)
+
+    def gram(self, R: Array) -> Array:
+        """RᵀB⁻¹R."""
+        return dot(R.T, self.solve(R))
+
+    def logdet(self) -> Array:
+        """log det B, which only a direct factor knows."""
+        raise NotImplementedError
+
+    def inverse_tiles(self) -> TileFunction:
+        """The lower tiles of B⁻¹, which only a direct factor knows."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def sound(self) -> Array:
+        """Whether the factorisation succeeded, judged before any solve."""
+
+    def invertible(self) -> Array:
+        """Whether `solve` inverts B itself, as the objectives need, rather than a part of it."""
+        return self.sound()
+
+    def matvec(self, system: System, V: Array) -> Array:
+        """B · V, through which derivatives pass."""
+        return system.matvec(V)
+
+    def explained_variance(self, system: System, R: Array, prior: Array) -> Array:
+        """diag(RᵀB⁻¹R), differentiable, and accurate enough to be taken off the variances `prior`."""
+        return _quadratic(system, self, R)
+
+    def explained_covariance(self, system: System, R: Array, prior: Array) -> Array:
+        """RᵀB⁻¹R, likewise."""
+        return dot(R.T, solve(system, self, R))
+
+    def report(self, system: System, alpha: Array, target: Array, Y: Array) -> Report:
+        """Judge the solution `alpha` of B α = target by its true residual, relative to Y."""
+        residual = relative_norm(system.matvec(alpha) - target, Y)
+        ok = self.sound() & (residual <= residual_limit(system.dtype))
+        return Report(type(self).__name__.removesuffix("Factor"), ok, residual, system.active.sum())
+
+    def unexplained(self, H: Array) -> Array:
+        """What a singular B adds to B⁺H when the trend is estimated."""
+        return jnp.zeros_like(H)
+
+
+def residual_limit(dtype: Any) -> float:
+    """The relative residual past which a direct solve counts as failed: 7e-4 in float64, 4e-2 in float32."""
+    return float(jnp.finfo(dtype).eps) ** 0.2
+
+
+def relative_norm(columns: Array, reference: Array) -> Array:
+    """The largest ‖column‖ / ‖reference column‖."""
+    size, scale = (jnp.linalg.norm(lax.stop_gradient(array), axis=0) for array in (columns, reference))
+    return jnp.max(size / jnp.where(scale > 0, scale, 1))
+
+
+def nan_unless(ok: Array, tree: Any) -> Any:
+    """Poison a failed result and its derivatives."""
+    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)
+
+
+def solve(system: System, factor: Factor, R: Array) -> Array:
+    """B⁻¹R, differentiated implicitly."""
+    return lax.custom_linear_solve(
+        partial(factor.matvec, system), R, lambda _, columns: factor.solve(columns), symmetric=True
+    )
+
+
+@jax.custom_jvp
+def _quadratic(system: System, factor: Factor, R: Array) -> Array:
+    return factor.quadratic(R)
+
+
+@_quadratic.defjvp
+def _quadratic_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return _quadratic(*primals), jax.jvp(lambda *args: jnp.sum(args[2] * solve(*args), axis=0), primals, tangents)[1]
