@@ -30,8 +30,8 @@ def declared_fields(cls: type) -> list[str] | None:
 
 def _own_name(item: Any) -> str:
     name = getattr(item, "__name__", type(item).__name__)
-    # A lambda in a class, such as a network's default activation, is told from the user's by that class.
-    return getattr(item, "__qualname__", name).rpartition("<locals>.")[2] if name == "<lambda>" else name
+    # The package tells a user's lambda from a library's, such as a network's default activation.
+    return f"{item.__module__.partition('.')[0]}.{name}" if name == "<lambda>" else name
 
 
 def _is_record(value: Any) -> bool:
@@ -98,7 +98,7 @@ class Encoder:
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
         if array.dtype.kind in "Mm":
             node["view"], array = array.dtype.str, array.view(np.int64)
-        if np.isfortran(array):
+        if array.flags.fnc:
             # NumPy's sums depend on the layout, in their last bit.
             node["transposed"], array = True, array.T
         array = np.asarray(array, order="C")

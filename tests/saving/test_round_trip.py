@@ -118,7 +118,7 @@ def test_a_users_code_comes_from_custom_and_its_weights_from_the_file(tmp_path):
 def test_functions_of_the_same_name_must_be_told_apart(again):
     first, second = (lambda x: x), (lambda x: 2 * x)
     kernel = kx.RBF().after(first) + kx.RBF().after(second)
-    with pytest.raises(ValueError, match="both called '<lambda>'"):
+    with pytest.raises(ValueError, match=r"both called '.*<lambda>'"):
         again(kernel)
     assert [term.function for term in again(kernel, {"one": first, "two": second}).terms] == [first, second]
 
