@@ -1,6 +1,5 @@
 """The regression problem that solvers are given."""
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -12,8 +11,9 @@ from jax import lax
 from kernax.checks import as_inputs, as_targets, as_weights
 from kernax.device import on_cpu
 from kernax.kernels import Kernel
-from kernax.linalg.tiles import pad_rows, padded_size, split_rows
+from kernax.linalg.tiles import padded_size
 from kernax.precision import Array, dot, safe_sqrt, transforming, widest
+from kernax.solvers.rows import Pass, Rows
 
 MEANS = ("zero", "constant", "linear")
 
@@ -36,46 +36,18 @@ class Data(eqx.Module):
     def padded(self, rows: int | None = None) -> "Data":
         """In the widest float type, and extended to `rows` rows, by default whole tiles."""
         rows = padded_size(len(self.X)) if rows is None else rows
-        X, y, weight = (array.astype(widest()) for array in (self.X, self.y, self.weight))
-        return Data(pad_rows(X, rows, "edge"), pad_rows(y, rows), pad_rows(weight, rows), self.rows)
+        # A fit may keep these arrays, so they are never the caller's own.
+        return Data(*Rows(*(array.astype(widest()) for array in self.arrays)).padded(rows), self.rows)
 
     def subset(self, index: slice | np.ndarray) -> "Data":
         """Some of the rows."""
         X = self.X[index]
         return Data(X, self.y[index], self.weight[index], np.array(len(X)))
 
-    def chunks(self, size: int) -> Iterator["Data"]:
-        """Padded pieces of `size` rows, read one at a time."""
-        return (self.subset(slice(start, start + size)).padded(size) for start in range(0, len(self.X), size))
-
-    def total(self, summand: Callable[[Any, "Data"], Any], shared: Any, size: int) -> Any:
-        """Σ summand(shared, chunk) over chunks of `size` rows, in memory that does not grow with the rows.
-
-        Concrete data, such as a memory map, is fed from the host. `summand` must be the same object on each call.
-        """
-        if transforming():
-            count = -(-len(self.X) // size)
-            whole = self.padded(count * size)
-            stacked = Data(*(split_rows(a, size) for a in (whole.X, whole.y, whole.weight)), np.full(count, size))
-            step = jax.checkpoint(lambda running, chunk: (_add(summand, shared, running, chunk), None))
-            shapes = jax.eval_shape(summand, shared, jax.tree.map(lambda leaf: leaf[0], stacked))
-            return lax.scan(step, jax.tree.map(jnp.zeros_like, shapes), stacked)[0]
-        shared, running = jax.device_put(shared), None
-        for chunk in self.chunks(size):
-            if running is None:
-                shapes = _summand.eval_shape(summand, shared, chunk)
-                running = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-            # Waiting for the last chunk only now lets reading overlap computing, and keeps the queue short.
-            running = _add_in_place(summand, shared, jax.block_until_ready(running), chunk)
-        return running
-
-
-def _add(summand: Callable, shared: Any, running: Any, chunk: Data) -> Any:
-    return jax.tree.map(jnp.add, running, summand(shared, chunk))
-
-
-_add_in_place = jax.jit(_add, static_argnums=0, donate_argnums=2)
-_summand = jax.jit(lambda summand, shared, chunk: summand(shared, chunk), static_argnums=0)
+    @property
+    def arrays(self) -> Rows:
+        """The rows, for a `Pass` over them."""
+        return Rows(self.X, self.y, self.weight)
 
 
 class Trend(eqx.Module):
@@ -105,7 +77,8 @@ class Trend(eqx.Module):
         if kind == "constant":
             return Trend(kind, offset)
         centre = data.X[heaviest].astype(widest())
-        moments = data.total(_moments, centre, min(padded_size(len(data.X)), 4096 if on_cpu() else 65536))
+        size = min(padded_size(len(data.X)), 4096 if on_cpu() else 65536)
+        moments = Pass(_moments, size).over(data.arrays, centre)[0]
         return Trend(kind, offset, *_whiten(centre, moments))
 
     def basis(self, X: Array, dtype: Any) -> Array:
@@ -116,9 +89,9 @@ class Trend(eqx.Module):
         return jnp.hstack([constant, dot(X - self.centre, self.whitening).astype(dtype)])
 
 
-def _moments(origin: Array, chunk: Data) -> Array:
+def _moments(origin: Array, chunk: Rows) -> tuple[Array, None]:
     columns = jnp.column_stack([jnp.ones_like(chunk.weight), chunk.X - origin])
-    return dot(columns.T * chunk.weight, columns)
+    return dot(columns.T * chunk.weight, columns), None
 
 
 @jax.jit

@@ -1,0 +1,300 @@
+"""Everything that follows from having m features, whichever they are. Rows are streamed, and the rest is m × m.
+
+With A = [features, H], the fit minimises ‖S(y − offset − Aθ)‖² + λ · penalty(θ), which leaves the trend free. It works
+in a basis θ = Pu chosen to be well conditioned, where the normal equations are (G + λΠ) u = b.
+"""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernax.kernels import Kernel
+from kernax.linalg.gram import gram, inverse_root
+from kernax.linalg.tiles import padded_size
+from kernax.precision import Array, dot, full_precision, safe_sqrt
+from kernax.solvers.base import Folds, Job, Posterior, Solver
+from kernax.solvers.factor import nan_unless, residual_limit
+from kernax.solvers.features_folds import fold_memory, leave_folds_out
+from kernax.solvers.problem import Data, Problem, Trend
+from kernax.solvers.rows import Pass, Rows
+
+# Up to this many rows are padded, so that nearby sizes share compiled code. More are never copied.
+_MOST_PADDED_ROWS = 16384
+
+
+class Design(eqx.Module):
+    """The M columns A(x): m features, then the trend's q."""
+
+    kernel: Kernel
+    trend: Trend
+
+    @abc.abstractmethod
+    def features(self, X: Array) -> Array:
+        """(n, m). Its dtype is that of every array with an entry per row and feature."""
+
+    def columns(self, X: Array) -> Array:
+        """A(X), (n, M)."""
+        features = self.features(X)
+        return jnp.hstack([features, self.trend.basis(X, features.dtype)])
+
+    def unpenalised(self, dtype: Any) -> Array:
+        """(q,): 1 for each column of H, but 0 for a column of zeros, which the penalty then holds at 0."""
+        if self.trend.kind != "linear":
+            return jnp.ones(int(self.trend.kind == "constant"), dtype)
+        return jnp.append(True, jnp.any(self.trend.whitening != 0, axis=0)).astype(dtype)
+
+
+class Basis(eqx.Module):
+    """A design in the coordinates u, with the λ to solve at."""
+
+    design: Design
+    lam: Array
+
+    @abc.abstractmethod
+    def rows(self, X: Array) -> tuple[Array, Array]:
+        """(A(X) P)ᵀ, (M, n), at training rows, and the prior variance (n,) that the features leave out there."""
+
+    @abc.abstractmethod
+    def penalty(self) -> Array:
+        """Π, (M, M)."""
+
+    @abc.abstractmethod
+    def expand(self, u: Array) -> Array:
+        """Pu."""
+
+    @abc.abstractmethod
+    def reduce(self, sums: Array) -> Array:
+        """Pᵀ · sums, where sums = A(X)ᵀ R at training rows."""
+
+    def log_volume(self) -> Array:
+        """log |det P|, from coordinates in which the penalty of the features is the identity."""
+        return 0.0
+
+
+class Normal(NamedTuple):
+    """The solved normal equations, in the basis's coordinates.
+
+    Attributes:
+        u: (M, t).
+        root: R, lower triangular, with (G + λΠ)⁻¹ = RᵀR.
+        condition: An estimate of the condition number of G + λΠ, scaled to a unit diagonal.
+        left_out: The weighted sum of the prior variance that the features leave out.
+    """
+
+    u: Array
+    root: Array
+    condition: Array
+    left_out: Array
+
+
+class Misfit(NamedTuple):
+    """Sums over the rows, for r = y − offset − Aθ: AᵀS²r (M, t), ‖Sr‖² (t,) and ‖S(y − offset)‖² (t,)."""
+
+    slope: Array
+    squares: Array
+    total: Array
+
+
+def moments(basis: Basis, chunk: Rows) -> tuple[tuple, None]:
+    """A chunk's share of G, b and `left_out`."""
+    rows, left_out = basis.rows(chunk.X)
+    root = safe_sqrt(chunk.weight)
+    rows, Y = rows * root.astype(rows.dtype), (chunk.y - basis.design.trend.offset) * root[:, None]
+    sums = gram(rows), dot(rows, Y.astype(rows.dtype)), jnp.sum(chunk.weight * left_out)
+    return tuple(part.astype(root.dtype) for part in sums), None
+
+
+@jax.jit
+def solve_normal(basis: Basis, sums: tuple) -> Normal:
+    """Solve, given the sums of `moments`."""
+    matrix = sums[0] + basis.lam * basis.penalty()
+    root = inverse_root(matrix)
+    condition = lax.stop_gradient(jnp.max(jnp.diagonal(matrix) * jnp.sum(root**2, axis=0)))
+    return Normal(dot(dot(root, sums[1]).T, root).T, root, condition, sums[2])
+
+
+def residuals(design: Design, theta: Array, chunk: Rows) -> tuple[Misfit, Array]:
+    """A chunk's share of the `Misfit`, and its S²r."""
+    columns, Y, weight = design.columns(chunk.X), chunk.y - design.trend.offset, chunk.weight[:, None]
+    residual = Y - dot(columns, theta.astype(columns.dtype)).astype(Y.dtype)
+    weighted = weight * residual
+    slope = dot(weighted.T.astype(columns.dtype), columns).T.astype(Y.dtype)
+    return Misfit(slope, jnp.sum(weighted * residual, axis=0), jnp.sum(weight * Y**2, axis=0)), weighted
+
+
+def misfit(shared: tuple[Design, Array], chunk: Rows) -> tuple[Misfit, None]:
+    """A chunk's share of the `Misfit` of (design, θ)."""
+    return residuals(*shared, chunk)[0], None
+
+
+def _excess(basis: Basis, normal: Normal, sums: Misfit) -> Array:
+    """How far the minimised sum of squares lies above its true minimum, (t,)."""
+    slope = basis.reduce(sums.slope) - basis.lam * dot(basis.penalty(), normal.u)
+    return lax.stop_gradient(jnp.sum(dot(normal.root, slope) ** 2, axis=0))
+
+
+def relative_error(basis: Basis, normal: Normal, sums: Misfit) -> Array:
+    """The true residual of the normal equations, in the norm that bounds ‖fit − exact fit‖ / ‖y‖ at the rows."""
+    total = lax.stop_gradient(sums.total)
+    return jnp.sqrt(jnp.max(_excess(basis, normal, sums) / jnp.where(total > 0, total, 1)))
+
+
+def least_quadratic(basis: Basis, u: Array, sums: Misfit) -> Array:
+    """The minimised sum over λ, (t,). It equals rᵀ(K + λ / weight)⁻¹r, for r = y less its fitted trend."""
+    return sums.squares / basis.lam + jnp.sum(u * dot(basis.penalty(), u), axis=0)
+
+
+def spread(basis: Basis, normal: Normal) -> Array:
+    """C, (M, M), such that θ has covariance CCᵀ."""
+    return basis.expand(jnp.sqrt(basis.lam) * normal.root.T)
+
+
+class FeaturePosterior(Posterior):
+    """f(z) = offset + A(z) θ, where θ has covariance spread · spreadᵀ."""
+
+    design: Design
+    theta: Array
+    spread: Array
+    least_quadratic: Array
+    dtype: str = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return len(self.theta)
+
+    def mean(self, Z: Array) -> Array:
+        columns = self.design.columns(Z)
+        signal = dot(columns, self.theta.astype(columns.dtype))
+        return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)
+
+    def quadratic(self, y: Array) -> Array:
+        return self.least_quadratic
+
+    def deviations(self, Z: Array) -> Array:
+        """A(Z) · spread."""
+        columns = self.design.columns(Z)
+        return dot(columns, self.spread.astype(columns.dtype)).astype(self.dtype)
+
+    def variance(self, cache: Any, Z: Array) -> Array:
+        return jnp.sum(self.deviations(Z) ** 2, axis=1)
+
+    def covariance(self, cache: Any, Z: Array) -> Array:
+        return gram(self.deviations(Z))
+
+
+class FeatureSolver(Solver):
+    """A solver that works with m × m normal equations. A subclass gives the basis, and finishes a fit."""
+
+    # Arrays of M × M numbers, and of a chunk's rows by M, that a fit holds at its peak. Derivatives double them.
+    squares: ClassVar[int] = 8
+    blocks: ClassVar[int] = 4
+
+    @abc.abstractmethod
+    def basis(self, problem: Problem) -> Basis:
+        """Coordinates in which the normal equations lose little precision."""
+
+    @abc.abstractmethod
+    def basis_size(self, kernel: Kernel, columns: int) -> float:
+        """m."""
+
+    @abc.abstractmethod
+    def chunk_rows(self, problem: Problem) -> int:
+        """The most rows to handle at a time."""
+
+    def width(self, problem: Problem) -> int:
+        """m, for this problem."""
+        return int(self.basis_size(problem.kernel, problem.data.X.shape[1]))
+
+    def sweep(self, visit: Any, shared: Any, problem: Problem, **options: Any) -> tuple[Any, Any]:
+        """One `Pass` over the rows."""
+        size = min(padded_size(len(problem.data.X)), self.chunk_rows(problem))
+        return Pass(visit, size, **options).over(problem.data.arrays, shared)
+
+    def total(self, visit: Any, shared: Any, problem: Problem) -> Any:
+        """The sum of `visit` over the rows."""
+        return self.sweep(visit, shared, problem)[0]
+
+    def lay_out(self, data: Data) -> Data:
+        return data.padded() if len(data.X) <= _MOST_PADDED_ROWS else data
+
+    def memory_needed(self, problem: Problem, job: Job) -> float:
+        (rows, outputs), columns = problem.data.y.shape, problem.data.X.shape[1]
+        width = self.width(problem) + (columns + 1 if problem.trend.kind == "linear" else 1) + outputs
+        working = width * (self.squares * (width - outputs) + self.blocks * min(rows, self.chunk_rows(problem)))
+        if job == "fit":
+            return 8 * working
+        # A compiled objective holds the rows themselves.
+        return 8 * (2 * working + 2 * rows * (columns + outputs + 1) + (job == "held_out") * 8 * rows * outputs)
+
+    def normal(self, basis: Basis, problem: Problem) -> Normal:
+        """Build the normal equations, and solve them."""
+        return solve_normal(basis, self.total(moments, basis, problem))
+
+    def evidence(self, problem: Problem) -> tuple[Array, Array]:
+        basis, lam, weight = self.basis(problem), problem.lam, problem.data.weight.astype(problem.lam.dtype)
+        normal = self.normal(basis, problem)
+        # Summing the residuals anew avoids yᵀy − bᵀu, which cancels when there is little noise.
+        sums = self.total(misfit, (basis.design, basis.expand(normal.u)), problem)
+        quadratic = least_quadratic(basis, normal.u, sums)
+
+        # det(I + ΦᵀS²Φ/λ) is the determinant of θ's precision, times that of the covariance of its trend part.
+        logdet = -2 * (jnp.sum(jnp.log(jnp.diagonal(normal.root) * jnp.sqrt(basis.lam))) + basis.log_volume())
+        if problem.trend.kind != "zero":
+            with full_precision():
+                trend_root = jnp.linalg.qr(spread(basis, normal)[self.width(problem) :].T)[1]
+            logdet += 2 * jnp.sum(jnp.log(jnp.abs(jnp.diagonal(trend_root))))
+        logdet += jnp.sum(jnp.log(jnp.where(weight > 0, lam / jnp.where(weight > 0, weight, 1), 1)))
+
+        accurate = jnp.all(_excess(basis, normal, sums) / lam <= residual_limit(problem.dtype) * (quadratic + 1))
+        # Adding tr(S²(K − Q))/λ makes this a lower bound on the likelihood of K (Titsias, 2009).
+        result = quadratic.astype(problem.dtype), (logdet + normal.left_out / lam).astype(problem.dtype)
+        return nan_unless(accurate & _faithful(basis, normal, problem), result)
+
+    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
+        residual, variance, left_out = self.held_out_parts(problem, folds)
+        return residual, variance + left_out
+
+    def held_out_parts(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
+        """`held_out`, with the variance that the features leave out kept apart, since it is not leverage."""
+        basis = self.basis(problem)
+        normal = self.normal(basis, problem)
+        if folds is not None:
+            fold_memory(folds, len(normal.u))
+        visit = _leverages if folds is None else _influences
+        residual, influence, left_out = self.sweep(visit, (basis, normal), problem)[1]
+        weight = problem.data.weight.astype(residual.dtype)
+        residual, inflation = leave_folds_out(folds, influence, residual)
+        # Inflation is 1 / (1 − leverage), and the subtraction keeps only so many digits.
+        accurate = jnp.all(inflation > 0) & (inflation.max() * jnp.finfo(inflation.dtype).eps ** 0.8 <= 1)
+        weight = jnp.where(weight > 0, weight, 1)
+        result = residual / jnp.sqrt(weight)[:, None], problem.lam * inflation / weight, left_out
+        result = jax.tree.map(lambda leaf: leaf.astype(problem.dtype), result)
+        return nan_unless(accurate & _faithful(basis, normal, problem), result)
+
+
+def well_conditioned(normal: Normal, dtype: Any) -> Array:
+    """Whether rounding in G leaves the solution, and its covariance, meaningful."""
+    return normal.condition * jnp.finfo(dtype).eps <= residual_limit(dtype)
+
+
+def _faithful(basis: Basis, normal: Normal, problem: Problem) -> Array:
+    """Whether the equations are sound, and λ was raised by nothing that counts."""
+    raised = basis.lam - problem.lam > jnp.finfo(basis.lam.dtype).tiny ** 0.3
+    return well_conditioned(normal, normal.root.dtype) & ~raised
+
+
+def _influences(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]:
+    """Sr, and U = SAPRᵀ, for which UUᵀ maps Sy to its fit."""
+    (basis, normal), root = shared, safe_sqrt(chunk.weight)[:, None]
+    rows, left_out = basis.rows(chunk.X)
+    fitted, influence = (dot(left.astype(rows.dtype), rows).T.astype(root.dtype) for left in (normal.u.T, normal.root))
+    return None, (root * (chunk.y - basis.design.trend.offset - fitted), root * influence, left_out)
+
+
+def _leverages(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]:
+    residual, influence, left_out = _influences(shared, chunk)[1]
+    return None, (residual, jnp.sum(influence**2, axis=1), left_out)

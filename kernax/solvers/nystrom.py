@@ -1,0 +1,153 @@
+"""The Nyström approximation."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from kernax.checks import as_inputs
+from kernax.device import on_cpu
+from kernax.kernels import Kernel
+from kernax.kernels.matrices import symmetric_matrix
+from kernax.linalg.gram import gram
+from kernax.linalg.mesh import device_count, mesh_field
+from kernax.linalg.tiles import padded_size
+from kernax.parameters import replace, show
+from kernax.precision import Array, concrete, to_numpy, transforming, widest
+from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
+from kernax.solvers.factor import nan_unless, residual_limit
+from kernax.solvers.features import (
+    FeaturePosterior,
+    FeatureSolver,
+    Misfit,
+    Normal,
+    least_quadratic,
+    misfit,
+    moments,
+    relative_error,
+    solve_normal,
+    spread,
+)
+from kernax.solvers.nystrom_basis import CenterBasis, CenterFeatures, center_basis, draw_rows, prior_variance, whitening
+from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Pass
+
+# Multiples of the least λ that rounding allows, to try in turn.
+_JITTER_FACTORS = (1, 1e2, 1e4)
+
+
+class NystromPosterior(FeaturePosterior):
+    """Adds the prior variance k − Q that the centres leave out. The cache is their whitening."""
+
+    design: CenterFeatures
+
+    def variance(self, cache: Array, Z: Array) -> Array:
+        return super().variance(cache, Z) + self.design.whitened(cache, Z)[1]
+
+    def covariance(self, cache: Array, Z: Array) -> Array:
+        prior = symmetric_matrix(self.design.kernel, Z, np.dtype(self.dtype))
+        return super().covariance(cache, Z) + prior - gram(self.design.whitened(cache, Z)[0].T)
+
+    def build_cache(self) -> Array:
+        return whitening(self.design)
+
+    def coefficients(self, rows: int) -> Array:
+        return self.theta[: len(self.design.centers)].astype(self.dtype)
+
+
+class Nystrom(FeatureSolver):
+    """Approximate K by Q = k(X, C) k(C, C)⁻¹ k(C, X) for m centres C: nm² operations, in memory that is flat in n.
+
+    Rows are streamed, so X and y may be memory maps, and the fit does not keep them. `fit.coef` has one entry per
+    centre. Variances include the part k − Q that the centres miss. `MarginalLikelihood` gives a bound: it adds
+    tr(K − Q) / 2λ (Titsias, 2009). With the training rows as centres, every result is the exact one.
+
+    Args:
+        centers: A count, drawn from the rows of positive weight in a fixed way, or the points (m, d). Points may
+            repeat, and `tune` moves them, at the path `solver.centers`.
+        mesh: A `jax.sharding.Mesh` whose devices share the rows.
+
+    Example:
+        >>> import kernax as kx
+        >>> kx.Ridge(kx.RBF(), lam=2.0, solver=kx.Nystrom([0.0])).fit([0.0, 0.0], [3.0, 5.0]).predict([0.0]).round(6)
+        array([2.])
+    """
+
+    centers: Array = eqx.field(metadata={"domain": "real"})
+    count: int | None = eqx.field(static=True)
+    mesh: Mesh | None = mesh_field()
+
+    def __init__(self, centers: Any, mesh: Mesh | None = None):
+        self.mesh = mesh
+        if not np.isscalar(centers) and getattr(centers, "ndim", 1):
+            points = as_inputs(centers, "centers")
+            self.centers, self.count = points if concrete(points) is None else np.array(points, np.float64), None
+        elif np.asarray(concrete(centers)).dtype.kind in "iu" and centers >= 1:
+            self.centers, self.count = None, int(centers)
+        else:
+            raise ValueError(f"centers must be a positive integer or an array of points, got {centers!r}.")
+
+    def select(self, problem: Problem, job: Job) -> Solver:
+        columns = problem.data.X.shape[1]
+        if self.centers is not None and self.centers.shape[1] != columns:
+            raise ValueError(f"centers has {self.centers.shape[1]} columns, but X has {columns}.")
+        super().select(problem, job)
+        if self.count is None:
+            return self
+        return replace(self, centers=draw_rows(problem.data, self.count), count=None)
+
+    def basis_size(self, kernel: Kernel, columns: int) -> float:
+        return self.count or len(self.centers)
+
+    def width(self, problem: Problem) -> int:
+        return min(self.count, len(problem.data.X)) if self.count else super().width(problem)
+
+    def chunk_rows(self, problem: Problem) -> int:
+        return 2048 if on_cpu() else 16384
+
+    def remedy(self) -> str:
+        return "Use fewer centres: memory grows as their square."
+
+    def total(self, visit: Any, shared: Any, problem: Problem) -> Any:
+        share = -(-len(problem.data.X) // device_count(self.mesh))
+        size = min(padded_size(share), self.chunk_rows(problem))
+        return Pass(visit, size, mesh=self.mesh).over(problem.data.arrays, shared)[0]
+
+    def basis(self, problem: Problem) -> CenterBasis:
+        design = CenterFeatures(problem.kernel, problem.trend, self.centers.astype(widest()), problem.dtype.name)
+        return center_basis(design, whitening(design), problem.lam, self.total(prior_variance, design, problem))
+
+    def fit(self, problem: Problem) -> Solution:
+        basis = self.basis(problem)
+        sums = self.total(moments, basis, problem)
+        for factor in _JITTER_FACTORS:
+            basis = basis.raised(factor)
+            normal = solve_normal(basis, sums)
+            theta = _expand(basis, normal.u)
+            posterior, report = _finish(basis, normal, self.total(misfit, (basis.design, theta), problem), problem.lam)
+            if transforming():
+                return posterior, basis.whitening, report
+            if (report := to_numpy(report)).ok:
+                note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
+                return posterior, basis.whitening, replace(report, note=note if report.jitter else "")
+        raise SolverError(
+            f"Nystrom failed at lam={problem.lam}: the kernel is not finite at X or at the centres, or is not positive "
+            "semi-definite. Raise lam, or check the kernel with kernax.testing.check_kernel."
+        )
+
+    def __repr__(self) -> str:
+        return f"Nystrom({self.count or show(self.centers)}{'' if self.mesh is None else f', mesh={self.mesh}'})"
+
+
+_expand = jax.jit(CenterBasis.expand)
+
+
+@jax.jit
+def _finish(basis: CenterBasis, normal: Normal, sums: Misfit, lam: Array) -> tuple[NystromPosterior, Report]:
+    error = relative_error(basis, normal, sums)
+    ok = error <= residual_limit(basis.design.dtype)
+    solution = nan_unless(ok, (basis.expand(normal.u), spread(basis, normal), least_quadratic(basis, normal.u, sums)))
+    report = Report("Nystrom", ok, error, basis.rank, jax.lax.stop_gradient(basis.lam - lam))
+    return NystromPosterior(basis.design, *solution, basis.design.dtype), report

@@ -1,0 +1,132 @@
+"""The features k(x, C) of a set of centres, and their whitening."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from kernax.linalg.gram import inverse_root, whiten
+from kernax.parameters import replace
+from kernax.precision import Array, concrete, dot, namespace, widest
+from kernax.solvers.features import Basis, Design
+from kernax.solvers.problem import Data
+from kernax.solvers.rows import Rows
+
+# Repeated centres make k(C, C) singular, so its diagonal is raised by (_JITTER + 4m)·eps of itself. Q then still
+# lies below K, and the likelihood's bound holds. The constant covers the rounding of one kernel value.
+_JITTER = {8: 2048, 4: 32}
+
+_SCAN_ROWS = 1 << 16
+
+
+class CenterFeatures(Design):
+    """k(x, C), whose weights have the penalty k(C, C)."""
+
+    centers: Array
+    dtype: str = eqx.field(static=True)
+
+    def features(self, X: Array) -> Array:
+        return self.kernel.block(X, self.centers, np.dtype(self.dtype))
+
+    def whitened(self, whitening: Array, X: Array) -> tuple[Array, Array]:
+        """L⁻¹k(C, X), (m, n), whose Gram matrix is Q, and the diagonal of K − Q."""
+        rows = whiten(whitening.astype(self.dtype), self.features(X))
+        return rows, jnp.maximum(self.kernel.diagonal(X, rows.dtype) - jnp.sum(rows**2, axis=0), 0)
+
+    def jitter(self) -> float:
+        """The relative amount added to the diagonal of k(C, C)."""
+        summed, computed = jnp.finfo(self.centers.dtype), jnp.finfo(self.dtype)
+        return 4 * len(self.centers) * float(summed.eps) + _JITTER[computed.bits // 8] * float(computed.eps)
+
+
+@jax.jit
+def whitening(design: CenterFeatures) -> Array:
+    """L⁻¹, where k(C, C) = LLᵀ."""
+    matrix = design.kernel.block(design.centers, design.centers, design.centers.dtype)
+    diagonal = jnp.diagonal(matrix)
+    # A centre where the kernel is 0 has a feature of zeros, and any positive pivot will do.
+    return inverse_root(matrix + jnp.diag(jnp.where(diagonal == 0, 1, design.jitter() * diagonal)))
+
+
+class CenterBasis(Basis):
+    """P = L⁻ᵀ on the features, which makes their penalty the identity.
+
+    Attributes:
+        least_lam: Below this λ, rounding in the whitened features would be fitted to the noise.
+        rank: How many centres add more than jitter to those before them, plus the trend's columns.
+    """
+
+    design: CenterFeatures
+    whitening: Array
+    least_lam: Array
+    rank: Array
+
+    def rows(self, X: Array) -> tuple[Array, Array]:
+        features, left_out = self.design.whitened(self.whitening, X)
+        return jnp.vstack([features, self.design.trend.basis(X, features.dtype).T]), left_out
+
+    def penalty(self) -> Array:
+        ones = jnp.ones_like(self.whitening[0])
+        return jnp.diag(jnp.append(ones, 1 - self.design.unpenalised(ones.dtype)))
+
+    def expand(self, u: Array) -> Array:
+        features, trend = jnp.vsplit(u, [len(self.whitening)])
+        return jnp.vstack([dot(features.T, self.whitening).T, trend])
+
+    def reduce(self, sums: Array) -> Array:
+        features, trend = jnp.vsplit(sums, [len(self.whitening)])
+        return jnp.vstack([dot(self.whitening, features), trend])
+
+    @jax.jit
+    def _raised_lam(self, factor: float) -> Array:
+        return jnp.maximum(self.lam, factor * self.least_lam)
+
+    def raised(self, factor: float) -> "CenterBasis":
+        """With λ at least `factor` times the least."""
+        return self if factor == 1 else replace(self, lam=self._raised_lam(factor))
+
+
+def prior_variance(design: CenterFeatures, chunk: Rows) -> tuple[Array, None]:
+    """A chunk's share of tr(S²K)."""
+    return jnp.sum(chunk.weight * design.kernel.diagonal(chunk.X, chunk.X.dtype)), None
+
+
+def center_basis(design: CenterFeatures, whitening: Array, lam: Array, trace: Array) -> CenterBasis:
+    """The basis at λ, or at the least λ that rounding allows where tr(S²K) = `trace`."""
+    lam, least, rank = _limits(design, whitening, lam, trace)
+    return CenterBasis(design, lam, whitening, least, rank)
+
+
+@jax.jit
+def _limits(design: CenterFeatures, whitening: Array, lam: Array, trace: Array) -> tuple[Array, Array, Array]:
+    limits = jnp.finfo(trace.dtype)
+    least = lax.stop_gradient(trace) * (16 * float(limits.eps) / len(whitening) ** 0.5) + limits.tiny**0.5
+    jitter = design.jitter() * design.kernel.diagonal(design.centers, trace.dtype)
+    rank = jnp.sum(4 * jitter * jnp.diagonal(whitening) ** 2 < 1) + design.unpenalised(int).sum()
+    return jnp.maximum(lam.astype(trace.dtype), least), least, rank
+
+
+def draw_rows(data: Data, count: int) -> Array:
+    """One row from each of `count` equal runs of the rows of positive weight. The draw is always the same."""
+    weight = concrete(data.weight)
+    if weight is None:
+        seen = jnp.cumsum(data.weight > 0)
+        index = jnp.searchsorted(seen, _ranks(seen[-1], min(count, len(seen))), side="right")
+        return jnp.asarray(data.X, widest())[index]
+    starts = range(0, len(weight), _SCAN_ROWS)
+    before = np.cumsum([0, *(np.count_nonzero(weight[start : start + _SCAN_ROWS]) for start in starts)])
+    ranks = np.split(drawn := _ranks(before[-1], min(count, before[-1])), np.searchsorted(drawn, before[1:-1]))
+    index = [
+        start + np.flatnonzero(weight[start : start + _SCAN_ROWS])[rank - skipped]
+        for start, skipped, rank in zip(starts, before, ranks, strict=False)
+    ]
+    return data.X[np.concatenate(index)].astype(widest())
+
+
+def _ranks(total: Array, count: int) -> Array:
+    steps = np.arange(count + 1)
+    edges = steps * (total // count) + steps * (total % count) // count
+    return edges[:-1] + np.random.RandomState(0).randint(1 << 30, size=count) % namespace(edges).maximum(
+        edges[1:] - edges[:-1], 1
+    )

@@ -1,0 +1,118 @@
+"""One pass over the rows, a chunk at a time, in memory that does not grow with them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from kernax.linalg.mesh import device_count, sum_over_devices
+from kernax.linalg.tiles import pad_rows, put, split_rows, take
+from kernax.precision import Array, transforming, widest
+
+# The host hands over up to this many chunks a call, since each call allocates its working memory afresh.
+_BATCH_CHUNKS = 16
+_BATCH_ENTRIES = 1 << 19
+
+_QUIET_SECONDS = 5
+
+
+class Rows(NamedTuple):
+    """X (n, d), y (n, t) and weight (n,)."""
+
+    X: Array
+    y: Array
+    weight: Array
+
+    def padded(self, count: int) -> "Rows":
+        """In the widest float type, and extended to `count` rows of which the new ones have weight zero."""
+        X, y, weight = (array.astype(widest(), copy=False) for array in self)
+        return Rows(pad_rows(X, count, "edge"), pad_rows(y, count), pad_rows(weight, count))
+
+
+class Pass(NamedTuple):
+    """What to do with each chunk of `size` rows. Equal passes share compiled code.
+
+    Attributes:
+        visit: (shared, chunk) -> (a summary of the chunk, arrays with an entry per row). Either may be None.
+        merge: Joins two leaves of summaries. Zeros, and the summary of rows of weight zero, must change nothing.
+        mesh: Devices that share the rows. A pass with a mesh only adds up summaries.
+    """
+
+    visit: Callable[[Any, Rows], tuple[Any, Any]]
+    size: int
+    merge: Callable[[Array, Array], Array] = jnp.add
+    mesh: Mesh | None = None
+
+    def over(self, rows: Rows, shared: Any) -> tuple[Any, Any]:
+        """The merged summary and the per-row arrays. Concrete rows, such as a memory map's, are fed from the host."""
+        count, step = len(rows.X), self.size * device_count(self.mesh)
+        if transforming():
+            summary, per_row = _on_batch(self, _scan, shared, rows.padded(count + -count % step))
+            return summary, jax.tree.map(lambda leaf: leaf[:count], per_row)
+        if count > step:
+            step *= int(np.clip(_BATCH_ENTRIES // (self.size * (rows.X.shape[1] + rows.y.shape[1])), 1, _BATCH_CHUNKS))
+        return self._feed(rows, shared if count <= step or self.mesh else jax.device_put(shared), step)
+
+    def _feed(self, rows: Rows, shared: Any, step: int) -> tuple[Any, Any]:
+        count, summary, per_row = len(rows.X), None, None
+        with tqdm(total=count, desc="Fitting", unit=" rows", unit_scale=True, delay=_QUIET_SECONDS, leave=False) as bar:
+            for start in range(0, count, step):
+                stop = min(start + step, count)
+                batch = Rows(*(array[start:stop] for array in rows)).padded(step)
+                # Waiting for the last batch only now lets reading overlap computing, and keeps the queue short.
+                jax.block_until_ready(summary)
+                part, values = _on_batch(self, _loop, shared, batch)
+                summary = part if start == 0 else _merge(self.merge, summary, part)
+                if start == 0:
+                    per_row = jax.tree.map(lambda leaf: np.empty((count, *leaf.shape[1:]), leaf.dtype), values)
+                for whole, piece in zip(jax.tree.leaves(per_row), jax.tree.leaves(values), strict=True):
+                    whole[start:stop] = np.asarray(piece)[: stop - start]
+                bar.update(stop - start)
+        return summary, per_row
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _merge(merge: Callable, summary: Any, part: Any) -> Any:
+    return jax.tree.map(merge, summary, part)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _on_batch(job: Pass, loop: Callable, shared: Any, batch: Rows) -> tuple[Any, Any]:
+    def on_device(shared: Any, piece: Rows) -> tuple[Any, Any]:
+        if len(piece.X) == job.size:
+            return job.visit(shared, piece)
+        # Under `jit`, finding the shapes and running share one trace.
+        visit, chunks = partial(jax.jit(job.visit), shared), Rows(*(split_rows(array, job.size) for array in piece))
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, Rows(*(array[0] for array in chunks))))
+
+        def step(summary: Any, chunk: Rows) -> tuple[Any, Any]:
+            part, values = visit(chunk)
+            return jax.tree.map(job.merge, summary, part), values
+
+        summary, per_row = loop(step, zeros, chunks)
+        return summary, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), per_row)
+
+    return sum_over_devices(on_device, job.mesh, shared, batch)
+
+
+def _scan(step: Callable, zeros: tuple, chunks: Rows) -> tuple[Any, Any]:
+    """Every chunk. Derivatives recompute each one."""
+    return lax.scan(jax.checkpoint(step), zeros[0], chunks)
+
+
+def _loop(step: Callable, zeros: tuple, chunks: Rows) -> tuple[Any, Any]:
+    """Chunks up to the last that has any weight, so that padding costs nothing. The others' rows get zeros."""
+
+    def advance(index: Array, state: tuple) -> tuple:
+        summary, values = step(state[0], Rows(*(take(array, index) for array in chunks)))
+        return summary, jax.tree.map(lambda stack, value: put(stack, index, value), state[1], values)
+
+    stacks = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(chunks.X), *leaf.shape)), zeros[1])
+    used = jnp.max(jnp.where(jnp.any(chunks.weight > 0, axis=1), jnp.arange(len(chunks.X)) + 1, 0))
+    return lax.fori_loop(0, used, advance, (zeros[0], stacks))
