@@ -19,6 +19,9 @@ def as_numbers(value: Any, name: str) -> Array:
         raise ValueError(f"{name} is sparse; pass {name}.toarray(), or use kernax.estimators.KernelRidge.")
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
+    if hasattr(value, "isna") and np.any(value.isna()):
+        # pandas' own missing value does not convert to a float.
+        value = np.where(value.isna(), np.nan, value.astype(object))
     try:
         array = value if _checked_on_device(value) else concrete(value)
         if array is None:
@@ -27,9 +30,7 @@ def as_numbers(value: Any, name: str) -> Array:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers, with none missing: {error}") from error
-    if not (
-        array.dtype == bool or jnp.issubdtype(array.dtype, jnp.integer) or jnp.issubdtype(array.dtype, jnp.floating)
-    ):
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
     if isinstance(array, np.ndarray):
         _require_finite(np.atleast_1d(array), name)

@@ -13,7 +13,7 @@ from kernax.kernels import Kernel
 from kernax.kernels.matrices import padded
 from kernax.linalg.sampling import draw_normal
 from kernax.linalg.tiles import map_rows
-from kernax.parameters import Parametrised, nonnegative, positive, replace, show
+from kernax.parameters import Module, Parametrised, nonnegative, positive, replace, show
 from kernax.precision import Array, deliver, entry_point, namespace, require_precision, to_numpy, transforming, widest
 from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
@@ -98,7 +98,7 @@ class Ridge(Parametrised):
         )
 
 
-class Fit(eqx.Module):
+class Fit(Module):
     """A fitted `Ridge`: an immutable pytree. Results have one trailing axis of t if y had one.
 
     Attributes:
@@ -118,12 +118,14 @@ class Fit(eqx.Module):
     @entry_point
     def coef(self) -> Array:
         """The dual coefficients α, (n,) or (n, t)."""
+        require_precision(self.model.dtype)
         return self._per_output(self.posterior.coefficients(self.input_shape[0]))
 
     @property
     @entry_point
     def weights(self) -> Array:
         """After `Primal`, the weights w = Ψᵀα of the kernel's features Ψ, (m,) or (m, t)."""
+        require_precision(self.model.dtype)
         return self._per_output(self.posterior.weights())
 
     @entry_point

@@ -50,7 +50,13 @@ def _as_parameter(value: Any) -> Array:
     return np.array(value, np.float64)
 
 
-class Parametrised(eqx.Module):
+class Module(eqx.Module):
+    """A pytree whose methods can be given to `jax.jit`, which hashes them; hashing by value would fail on arrays."""
+
+    __hash__ = object.__hash__
+
+
+class Parametrised(Module):
     """A module whose declared fields are checked on construction. Gradients and batches bypass the check."""
 
     def __check_init__(self) -> None:

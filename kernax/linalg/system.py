@@ -151,8 +151,10 @@ class System(eqx.Module):
 def add_tile_product(total: Array, tile: Array, i: Array, j: Array, parts: Array) -> Array:
     """Add the share of lower tile (i, j) and its mirror to a product; `total` and `parts` are (tiles, size, t)."""
     right, left = take(parts, j).astype(tile.dtype), take(parts, i).astype(tile.dtype)
+    # The barrier stops XLA from transposing the tile instead of the thin operand.
+    mirrored = lax.optimization_barrier(dot(tiles.transposed(left), tile)).T
     total = put(total, i, take(total, i) + dot(tile, right).astype(total.dtype))
-    return put(total, j, take(total, j) + jnp.where(i == j, 0, dot(left.T, tile).T).astype(total.dtype))
+    return put(total, j, take(total, j) + jnp.where(i == j, 0, mirrored).astype(total.dtype))
 
 
 def outer_tiles(left: Array, right: Array, size: int) -> TileFunction:

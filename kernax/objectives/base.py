@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from kernax.model import Ridge
-from kernax.parameters import replace
+from kernax.parameters import Module, replace
 from kernax.precision import Array, deliver, entry_point, transforming
 from kernax.solvers import Auto, Solver, SolverError
 from kernax.solvers.dual import DualSolver
@@ -64,7 +64,7 @@ class Loss(eqx.Module):
         return max(1.0, len(self.problem.data.X) / 200)
 
 
-class Objective(eqx.Module):
+class Objective(Module):
     """A loss `(model, X, y, sample_weight=None) -> scalar`, differentiable in the model. Lower is better."""
 
     @property

@@ -38,7 +38,7 @@ class LikelihoodLoss(Loss):
         return value, 1.0
 
     def tolerance_factor(self) -> float:
-        return max(1.0, self.problem.data.y.size / 4096)
+        return float(np.clip(self.problem.data.y.size / 512, 0.1, max(1.0, self.problem.data.y.size / 4096)))
 
     def _total(self, model: Ridge, quadratic: Array, logdet: Array) -> Array:
         return jnp.sum(negative_log_likelihood(quadratic, logdet, jnp.sum(self.problem.data.weight > 0), model.scale))

@@ -43,6 +43,9 @@ class CholeskyFactor(Factor):
     def logdet(self) -> Array:
         return 2 * jnp.sum(jnp.log(self.pivots))
 
+    def only_if(self, needed: Array) -> "CholeskyFactor":
+        return replace(self, count=jnp.where(needed, self.count, 0))
+
     def inverse_tiles(self) -> TileFunction:
         return cholesky.invert(self.tiles, self.count)
 

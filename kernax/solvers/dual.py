@@ -189,9 +189,8 @@ def _evidence_forward(_: Any, inputs: tuple, solver: DualSolver, scale: Array) -
     quadratic = jnp.sum((Y - dot(H, fitted.beta)) * fitted.alpha, axis=0)
     ok = _trustworthy(system, factor, solved, R)
     curvature = average_information(system, factor, fitted.alpha, quadratic, scale)
-    # Ordering the solves before the inverse lets it overwrite the factor instead of copying it.
-    factor, fitted, curvature = lax.optimization_barrier((factor, fitted, curvature))
-    return (*nan_unless(ok, (quadratic, factor.logdet())), curvature), (factor, fitted, ok)
+    solves_done = ok if curvature is None else ok | jnp.isnan(curvature[0, 0])
+    return (*nan_unless(ok, (quadratic, factor.logdet())), curvature), (factor.only_if(solves_done), fitted, ok)
 
 
 @eqx.filter_custom_vjp
@@ -216,9 +215,9 @@ def _evidence_backward(saved: tuple, cotangents: tuple, wanted: tuple, inputs: t
 def _solve_with_blocks_forward(_: Any, inputs: tuple, solver: DualSolver, folds: Folds) -> tuple[tuple, tuple]:
     system, R = inputs
     factor = solver.factorise(system)
-    factor, solved = lax.optimization_barrier((factor, factor.solve(R)))
+    solved = factor.solve(R)
     ok = _trustworthy(system, factor, solved, R)
-    inverse = dense(factor.inverse_tiles(), len(R), system.size, system.dtype)
+    inverse = dense(factor.only_if(ok).inverse_tiles(), len(R), system.size, system.dtype)
     return (nan_unless(ok, solved), fold_blocks(folds, inverse)), (inverse, solved, ok)
 
 

@@ -34,6 +34,13 @@ class Factor(eqx.Module):
         """log det B, which only a direct factor knows."""
         raise NotImplementedError
 
+    def only_if(self, needed: Array) -> "Factor":
+        """This factor, free to skip further work unless `needed`.
+
+        With `needed` computed from the solves, XLA knows that they are over, and inverts in place instead of on a copy.
+        """
+        return self
+
     def inverse_tiles(self) -> TileFunction:
         """The lower tiles of B⁻¹, which only a direct factor knows."""
         raise NotImplementedError

@@ -9,8 +9,8 @@ from kernax.tuning.landscape import Landscape, Point
 # The most that a logarithm may move in one step, at first and at any time.
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
 
-# How many past steps correct the likelihood's approximate curvature.
-_MEMORY = 2
+# How many past steps correct the likelihood's approximate curvature, and how short they must be to be relevant.
+_MEMORY, _LOCAL_STEP = 2, 0.7
 
 # Yields each accepted point, and returns whether it converged, with the reason in words.
 Descent = Generator[Point, None, tuple[bool, str]]
@@ -27,7 +27,7 @@ def descend(landscape: Landscape, point: Point, tol: float, curvature: np.ndarra
     radius, secants, gained = _FIRST_RADIUS, [], 0.0
     while True:
         if point.curvature is not None:
-            base, secants = point.curvature, secants[-_MEMORY:]
+            base, secants = point.curvature, [s for s in secants[-_MEMORY:] if np.abs(s[0]).max() < _LOCAL_STEP]
         hessian = _corrected(base, secants)
 
         def propose(radius: float, point: Point = point, hessian: np.ndarray = hessian) -> tuple[np.ndarray, float]:

@@ -50,7 +50,7 @@ class Record:
     """The best model so far and the steps to it, with a progress bar that appears on long runs."""
 
     def __init__(self, model: Ridge, progress: bool):
-        self.bar = tqdm(desc="Tuning", unit=" evaluations", delay=3, leave=False, disable=not progress)
+        self.bar = tqdm(desc="Tuning", unit=" evaluations", delay=5, leave=False, disable=not progress)
         self.evaluations = 0
         self.steps: list[tuple[Ridge, float]] = []
         self.best(model, np.nan, "not evaluated", 0)
@@ -62,7 +62,8 @@ class Record:
     def best(self, model: Ridge, loss: float, loss_name: str, rows: int) -> None:
         """Note the model to return if tuning ended now."""
         self.model, self.loss, self.loss_name, self.rows = model, loss, loss_name, rows
-        self.bar.set_postfix_str(f"loss {loss:.6g} on {rows:,} rows", refresh=False)
+        if rows:
+            self.bar.set_postfix_str(f"loss {loss:.6g} on {rows:,} rows", refresh=False)
 
     def result(self, converged: bool, message: str) -> TuneResult:
         columns: list[Any] = list(zip(*(jax.tree.leaves(model) for model, _ in self.steps), strict=True))

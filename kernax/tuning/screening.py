@@ -37,6 +37,9 @@ _SHARED_PROGRAM_ROWS = 1024
 # Each round of the race: (steps, share of the runners that go on).
 _ROUNDS = ((0, 1 / 2), (4, 1 / 3), (8, 1 / 3), (40, 0))
 
+# On so few rows that steps cost next to nothing, every start runs its course.
+_CHEAP_ROWS, _CHEAP_ROUNDS = 128, ((12, 1 / 2), (40, 0))
+
 # On a subset: the nats left at which to stop, and the width of the pull on logarithms towards the data-driven values.
 _SUBSET_TOL, _ANCHOR_SIGMA = 0.3, 3.0
 
@@ -56,7 +59,7 @@ class _Runner:
     landscape: Landscape
 
     def __post_init__(self) -> None:
-        self.descent = descend(self.landscape, self.point, _SUBSET_TOL)
+        self.descent = descend(self.landscape, self.point, _SUBSET_TOL if self.landscape.anchor else _SUBSET_TOL / 10)
 
     def advance(self, steps: int) -> None:
         for point in itertools.islice(self.descent, steps):
@@ -118,7 +121,7 @@ def propose(
         solver, problem = replace(given, solver=Cholesky()).pose(data.subset(slice(count)), "evidence")
         problem = replace(problem, data=data.subset(slice(count)).padded(padded_size(capacity)))
         landscape = Landscape.of(racing, LikelihoodLoss(solver, problem), record.tick)
-        landscape.anchor = centre, _ANCHOR_SIGMA
+        landscape.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
         return landscape
 
     def note(runner: _Runner, count: int) -> None:
@@ -132,7 +135,7 @@ def propose(
     favoured, runners = runners[:2], [runner for runner in runners if np.isfinite(runner.point.value)]
     if not runners:
         return None
-    for steps, share in _ROUNDS:
+    for steps, share in _CHEAP_ROUNDS if rows <= _CHEAP_ROWS else _ROUNDS:
         for runner in runners:
             runner.advance(steps)
         # Near ties go to the user's values, whose terms mean what the user meant.
