@@ -146,7 +146,7 @@ def history(result: Any, *, ax: Axes | None = None) -> Axes:
     _scale_for_losses(ax, np.asarray(result.history))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set_xlabel("step")
-    ax.set_ylabel(result.loss_name, **_PLAIN)
+    ax.set_ylabel(f"loss: {result.loss_name}", **_PLAIN)
     return ax
 
 
