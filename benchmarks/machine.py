@@ -1,6 +1,7 @@
 """Print, as JSON, the hardware, the versions and the matrix-product rates: `python -m benchmarks.machine cpu 3072`."""
 
 import json
+import os
 import platform
 import sys
 import timeit
@@ -16,6 +17,7 @@ import psutil
 import scipy.linalg  # noqa: F401  (loads the BLAS that JAX's and scikit-learn's factorisations use)
 from threadpoolctl import threadpool_info
 
+SETTINGS = ("OPENBLAS_", "OMP_", "MKL_", "XLA_FLAGS", "JAX_DISABLE_")  # variables that change a library's speed
 PACKAGES = {
     "kernax-ridge", "jax", "jaxlib", "numpy", "scipy", "scikit-learn", "torch", "gpytorch", "gpjax", "tinygp",
     "himalaya", "pykeops",
@@ -46,6 +48,7 @@ def describe(device: str, size: int) -> dict[str, Any]:
             for pool in threadpool_info()
             if pool["user_api"] == "blas"
         ],
+        "settings": {name: value for name, value in os.environ.items() if name.startswith(SETTINGS)},
         "versions": {"python": platform.python_version()}
         | {package.name: package.version for package in distributions() if package.name.lower() in PACKAGES},
         "flops": rates,

@@ -18,6 +18,7 @@ def machine_text(machine: dict[str, Any]) -> str:
     return "\n".join([
         f"- {machine['cpu']}, {machine['cores']} cores, {machine['memory'] / 1e9:.0f} GB; device: {machine['device']}",
         f"- BLAS: {'; '.join(machine['blas'])}",
+        "- Settings: " + ", ".join(f"{name}={value}" for name, value in sorted(machine["settings"].items())),
         f"- Matrix products: {rates}",
         "- " + ", ".join(f"{name} {version}" for name, version in sorted(machine["versions"].items())),
     ])  # fmt: skip

@@ -114,7 +114,9 @@ def _watch(worker: psutil.Popen, messages: Path, timeout: float, deadline: float
             if exit_status < 0:
                 return {"status": "crashed", "detail": f"{signal.Signals(-exit_status).name} in {stage}"}
             return {"status": "failed"}
-        used = resident(worker)
+        used = 0
+        with suppress(psutil.NoSuchProcess):  # it has just ended, which the next round will see
+            used = resident(worker)
         if used > memory_limit:
             return {"status": "out of memory", "detail": f"stopped at {used / 1e9:.1f} GB"}
         if stage in ("first call", "later calls"):
