@@ -29,6 +29,12 @@ CLASSES: dict[str, str] = {
     **_in("kernax.objectives.scoring", "Scorer"),
     **_in("kernax.objectives.path", "LamPath"),
     **_in("kernax.tuning", "TuneResult LogNormal"),
+    **_in("kernax.estimators", "KernelRegressor KernelClassifier KernelRidge"),
+    **_in("kernax.estimators.base", "LeftOut"),
+    **_in("kernax.estimators.default_kernel", "TableMatern Standardised"),
+    **_in("kernax.estimators.given_kernel", "Indicated"),
+    **_in("kernax.estimators.rows", "Rows"),
+    **_in("kernax.estimators.table", "Column"),
     **_in(
         "sklearn.gaussian_process.kernels",
         "RBF Matern RationalQuadratic ExpSineSquared DotProduct ConstantKernel WhiteKernel PairwiseKernel "

@@ -1,0 +1,194 @@
+"""What the regressor and the classifier share: from a table to a tuned fit."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+
+from kernax.estimators import default_kernel, given_kernel
+from kernax.estimators.nested import NestedKernelParameters
+from kernax.estimators.rows import Rows, moments
+from kernax.estimators.table import as_table, read_table
+from kernax.estimators.validation import check_columns, require_fitted
+from kernax.kernels import Kernel
+from kernax.model import Ridge
+from kernax.objectives import Holdout, KFold, LeaveOneOut, Objective
+from kernax.parameters import replace
+from kernax.precision import entry_point, to_numpy
+from kernax.solvers import Auto, Nystrom, Solver
+from kernax.solvers.problem import Data
+from kernax.tuning import TuneResult, TuningInterrupted, tune
+
+# Past this many distinct rows, the default solver is Nyström's approximation.
+MOST_EXACT_ROWS = 50_000
+
+# Nyström's centres are as many as n·m² allows within this, in steps of 512 and between these two.
+_NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
+
+# Rows kept for leave-one-out checks, and on which the kernel of a Nyström fit is tuned.
+SAMPLE_ROWS = 8192
+
+_residuals = eqx.filter_jit(lambda loss, model: loss.residuals(model, True))
+
+
+class LeftOut(NamedTuple):
+    """Each sampled row's y less its prediction from the other sampled rows (n, t), and its variance at scale 1 (n,)."""
+
+    residual: np.ndarray
+    variance: np.ndarray
+
+
+class TunedEstimator(NestedKernelParameters, BaseEstimator):
+    """A kernel tuned and fitted on the rows of a table. Subclasses turn their targets into numbers and back."""
+
+    # The objective and `max_rows` that `tune` is given by default, and whether the default kernel may have two terms.
+    _default_objective: ClassVar[Objective]
+    _max_rows: ClassVar[int | None]
+    _detail: ClassVar[bool]
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        objective: Objective | Callable | None = None,
+        solver: Solver | None = None,
+        frozen: str | Iterable[str] = (),
+        progress: bool = True,
+        random_state: int | np.random.RandomState | None = 0,
+    ):
+        self.kernel = kernel
+        self.objective = objective
+        self.solver = solver
+        self.frozen = frozen
+        self.progress = progress
+        self.random_state = random_state
+
+    def _encode_targets(self, y: np.ndarray) -> np.ndarray:
+        """Targets (m, t) as the user gives them, as the model sees them."""
+        raise NotImplementedError
+
+    def _calibrate(self) -> None:
+        """Whatever must follow the fit."""
+
+    def _read_training_table(self, X: Any) -> np.ndarray:
+        # A failed fit must not leave the old model behind with the new columns.
+        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
+            delattr(self, name)
+        if not isinstance(self.kernel, Kernel | None):
+            raise ValueError(
+                f"kernel must be None or a kernax kernel such as kernax.RBF(), got {self.kernel!r}. "
+                "KernelRidge takes scikit-learn's kernels."
+            )
+        X = as_table(X)
+        check_columns(self, X, reset=True)
+        table, self.columns_ = read_table(X)
+        return table
+
+    def _encode(self, X: Any) -> np.ndarray:
+        require_fitted(self, "fit_")
+        X = as_table(X)
+        check_columns(self, X, reset=False)
+        return self.inputs_.encode(read_table(X, self.columns_)[0])
+
+    def _fit(self, rows: Rows, y: np.ndarray) -> None:
+        """Tune and fit to merged rows of the table, whose y is encoded. `y` is the user's, for a splitter to see."""
+        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
+        self.row_counts_ = len(y), len(rows.X)
+        # λ is then the noise of an observation of mean weight.
+        self.mean_weight_ = float(rows.weight.mean())
+        rows = rows._replace(weight=rows.weight / self.mean_weight_)
+        spread = moments(rows.y, rows.weight)[1]
+        model, priors = self._start(rows, float(np.mean(spread**2)) or 1.0)
+        rows = rows._replace(X=self.inputs_.encode(rows.X))
+        self.sample_ = rows.sample(SAMPLE_ROWS, self.seed_)
+        approximate = len(rows.X) > MOST_EXACT_ROWS and self.solver is None
+        approximate = approximate and model.kernel.feature_count(rows.X.shape[1]) > _MOST_CENTERS
+        self.tuning_: TuneResult | None = None
+        self.left_out_: LeftOut | None = None
+        try:
+            if spread.any():
+                self.tuning_ = self._tune(model, self.sample_ if approximate else rows, y, priors)
+                model = self.tuning_.model
+        except TuningInterrupted as interruption:
+            # The sample takes no longer to fit than one more evaluation.
+            self.tuning_ = interruption.result
+            self._finish(interruption.result.model, self.sample_)
+            raise
+        if approximate:
+            centers = np.clip(np.sqrt(_NYSTROM_WORK / len(rows.X)) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)
+            model = replace(model, solver=Nystrom(int(centers)))
+        self._finish(model, rows)
+
+    def _start(self, rows: Rows, variance: float) -> tuple[Ridge, dict]:
+        self.inputs_: default_kernel.Standardised | given_kernel.Indicated
+        if self.kernel is None:
+            self.inputs_, kernel, priors = default_kernel.design(
+                rows, self.columns_, variance, self._detail, self.seed_
+            )
+        else:
+            (self.inputs_, kernel), priors = given_kernel.adapt(self.kernel, rows, self.columns_, variance), {}
+        solver = Auto() if self.solver is None else self.solver
+        if isinstance(solver, Nystrom) and solver.centers is not None:
+            solver = replace(solver, centers=self._encode_argument(solver.centers, "centers"))
+        return Ridge(kernel, 0.1 * variance, "constant", solver), priors
+
+    def _encode_argument(self, X: np.ndarray, name: str) -> np.ndarray:
+        if X.shape[1] != len(self.columns_):
+            raise ValueError(f"{name} has {X.shape[1]} columns, but X has {len(self.columns_)}.")
+        return self.inputs_.encode(read_table(X, self.columns_)[0])
+
+    def _tune(self, model: Ridge, rows: Rows, y: np.ndarray, priors: dict) -> TuneResult:
+        objective = self._default_objective if self.objective is None else self.objective
+        if isinstance(objective, Holdout):
+            held = objective.validation
+            X_val, y_val = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
+            objective = Holdout(X_val, _flat(y_val), held.weight / held.weight.mean(), objective.score)
+        elif isinstance(objective, KFold):
+            objective = _fixed_folds(objective, y).subset(rows.position)
+        elif not isinstance(objective, Objective):
+            rows = rows.subset(np.argsort(rows.position))
+        # A user's function need not take weights, and is given them only if they differ.
+        weight = rows.weight if np.ptp(rows.weight) else None
+        return tune(
+            model, rows.X, _flat(rows.y), weight, objective=objective, frozen=self.frozen, priors=priors,
+            max_rows=self._max_rows if self.solver is None else None, progress=self.progress, seed=self.seed_,
+        )  # fmt: skip
+
+    def _finish(self, model: Ridge, rows: Rows) -> None:
+        self.fitted_rows_ = len(rows.X)
+        self.fit_ = model.fit(rows.X, rows.y, rows.weight)
+        self._calibrate()
+
+    @entry_point
+    def _leave_one_out(self) -> LeftOut | None:
+        """Computed when first needed. None with one row, or if the system is singular."""
+        if self.left_out_ is None:
+            model, (X, y, weight, _) = self.fit_.model, self.sample_
+            if self.solver is None or not model.solver.exact_evidence:
+                model = replace(model, solver=Auto())
+            if len(X) == 1:
+                return None
+            residual, variance = to_numpy(_residuals(LeaveOneOut().bind(model, *Data.checked(X, y, weight)), model))
+            self.left_out_ = LeftOut(residual[: len(X)], variance[: len(X)])
+        sound = np.isfinite(self.left_out_.residual).all() and np.all(self.left_out_.variance > 0)
+        return self.left_out_ if sound else None
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "fit_")
+
+
+def _flat(y: np.ndarray) -> np.ndarray:
+    return y[:, 0] if y.shape[1] == 1 else y
+
+
+def _fixed_folds(objective: KFold, y: np.ndarray) -> KFold:
+    """The same folds as groups, which stay with their rows when rows are merged and reordered."""
+    if objective.groups is None and not hasattr(objective.k, "split"):
+        return objective
+    labels = np.empty(len(y), int)
+    for label, fold in enumerate(objective._folds(*Data.checked(np.zeros(len(y)), y, None))):
+        labels[fold] = label
+    return KFold(groups=labels, score=objective.score)

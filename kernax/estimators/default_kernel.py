@@ -1,0 +1,134 @@
+"""The kernel that the estimators choose, with its inputs and its priors."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+
+from kernax.estimators.rows import Rows, moments
+from kernax.estimators.screening import own_lengthscales
+from kernax.estimators.table import Column
+from kernax.kernels import Kernel, Matern
+from kernax.kernels.distance import column_sum, squared_distance
+from kernax.kernels.guess import Guess
+from kernax.parameters import show
+from kernax.precision import Array
+from kernax.tuning import LogNormal
+
+# Past this many spreads from the centre, a column continues on a logarithmic scale, so one wild value does no harm.
+_FAR = 30.0
+
+# The distance between a normal's 5% and 95% points, in standard deviations.
+_CENTRAL_WIDTH = 3.29
+
+# The second term is added when there are this many rows, and this many for each of its lengthscales.
+_ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE = 200, 25
+
+
+class TableMatern(Matern):
+    """A Matérn kernel on a table, with r² = Σ_c δ_c / (size of c's group · ℓ²_group).
+
+    δ is (x_c − z_c)² for a number. For a category it is 0 or 2, as between rows of indicators, so a category that is
+    new lies as far from every known one as they do from each other.
+
+    Attributes:
+        groups: For each column, which entry of `lengthscale` it uses.
+        categorical: The positions of the columns that hold codes.
+    """
+
+    groups: tuple[int, ...] = eqx.field(static=True, default=(0,))
+    categorical: tuple[int, ...] = eqx.field(static=True, default=())
+
+    def column_lengthscales(self) -> Array:
+        """The lengthscale along each column, (d,)."""
+        return (self.lengthscale * np.sqrt(np.bincount(self.groups)))[np.array(self.groups)]
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        weights = self.column_lengthscales().astype(X.dtype) ** -2
+        codes = np.array(self.categorical, int)
+        numbers = np.delete(np.arange(X.shape[1]), codes)
+        r2 = 0
+        if len(numbers):
+            x, z = (X[:, numbers], Z[:, numbers]) if len(codes) else (X, Z)
+            # One shared weight has a cheaper derivative.
+            r2 += squared_distance(x, z, weights[:1] if self.lengthscale.size == 1 else weights[numbers], dtype)
+        if len(codes):
+            r2 += column_sum(lambda gap: gap != 0, X[:, codes], Z[:, codes], 2 * weights[codes], dtype)
+        return self.profile(r2).astype(dtype)
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return jnp.ones(len(X), dtype)
+
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
+        # Every group has unit spread, whatever its codes.
+        return super().start(guess._replace(X=np.resize([-1.0, 1.0], (self.lengthscale.size, len(guess.X))).T))
+
+    def formula(self) -> str:
+        return f"TableMatern(lengthscale={show(self.lengthscale)}, nu={show(self.nu)})"
+
+
+class Standardised(NamedTuple):
+    """The default kernel's inputs: the `source` columns, less their `centre`, in their `unit`."""
+
+    source: np.ndarray
+    centre: np.ndarray
+    unit: np.ndarray
+
+    def encode(self, table: np.ndarray) -> np.ndarray:
+        """Rows of the table (m, d) as the kernel sees them."""
+        X = (table.take(self.source, axis=1) - self.centre) / self.unit
+        far = np.abs(X) > _FAR
+        if far.any():
+            X[far] = np.sign(X[far]) * _FAR * (1 + np.log(np.abs(X[far]) / _FAR))
+        return X
+
+
+def design(
+    rows: Rows, columns: tuple[Column, ...], variance: float, detail: bool, seed: int
+) -> tuple[Standardised, Kernel, dict[str, LogNormal]]:
+    """The inputs, starting kernel and priors for these rows, whose y has this `variance`.
+
+    The kernel is a Matérn-5/2 for the broad shape. With `detail` and enough rows, a rougher Matérn-3/2 with
+    lengthscales of its own is added, for local structure that would otherwise shorten the first or count as noise.
+    """
+    centre, spread = moments(rows.X)
+    source = np.flatnonzero(spread)
+    if len(source) == 0:
+        inputs, own, coded = Standardised(np.zeros(1, int), centre[:1], np.full(1, np.inf)), np.ones(1, bool), ()
+    else:
+        own = own_lengthscales(rows._replace(X=rows.X[:, source]), seed)
+        is_code = np.array([columns[index].kind == "categories" for index in source])
+        inputs = Standardised(source, *_scales(rows.X[:, source], spread[source], own, is_code))
+        coded = tuple(np.flatnonzero(is_code).tolist())
+    groups = np.where(own, np.cumsum(own) - 1, own.sum())
+    count = int(groups.max()) + 1
+
+    def term(share: float, lengthscale: float, nu: float, path: str) -> tuple[Kernel, dict[str, LogNormal]]:
+        # Rows lie about √count apart, so the lengthscales that keep them correlated grow with it.
+        typical = np.full(count, lengthscale * np.sqrt(count))
+        shape = (
+            Matern(typical, nu) if own.all() and not coded else TableMatern(typical, nu, tuple(groups.tolist()), coded)
+        )
+        amplitude, lengthscales = LogNormal(share * variance, 3.0), LogNormal(typical[0], 2.0)
+        return share * variance * shape, {f"{path}.*.value": amplitude, f"{path}.*.lengthscale": lengthscales}
+
+    noise = {"lam": LogNormal(0.1 * variance, 4.0)}
+    if not detail or len(rows.X) < max(_ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE * count):
+        kernel, priors = term(1.0, 2.0, 2.5, "kernel")
+        return inputs, kernel, priors | noise
+    (broad, priors), (fine, fine_priors) = term(1.0, 2.0, 2.5, "kernel.terms.0"), term(0.1, 0.5, 1.5, "kernel.terms.1")
+    return inputs, broad + fine, priors | fine_priors | noise
+
+
+def _scales(X: np.ndarray, spread: np.ndarray, own: np.ndarray, is_code: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's centre and unit."""
+    low, centre, high = np.quantile(X, [0.05, 0.5, 0.95], axis=0)
+    central = (high - low) / _CENTRAL_WIDTH
+    unit = np.where(central > 0, np.minimum(central, spread), spread)
+    shared = ~own & ~is_code
+    if shared.any():
+        # By their spread, columns that seldom vary would dominate a shared lengthscale; by their range, none can.
+        extent = np.ptp(X[:, shared], axis=0)
+        unit[shared] = extent * np.sqrt(np.mean((spread[shared] / extent) ** 2))
+    return np.where(is_code, 0.0, centre), np.where(is_code, 1.0, unit)

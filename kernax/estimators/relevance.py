@@ -1,0 +1,58 @@
+"""How much, and on what scale, a fit depends on each column."""
+
+import numpy as np
+
+from kernax.estimators.default_kernel import TableMatern
+from kernax.estimators.rows import Rows, moments
+from kernax.kernels import Constant, Kernel, Laplacian, OnColumns, Power, Product, Radial, Sum
+from kernax.model import Fit
+
+# Rows at which each column is varied: as many as this many operations allow, between the other two.
+_WORK, _FEWEST_ROWS, _MOST_ROWS = 5e10, 16, 512
+
+
+def relevance(fit: Fit, sample: Rows, source: np.ndarray, columns: int, seed: int) -> np.ndarray:
+    """Sobol's total effect of each column: √(½ E[(f(x) − f(x with that column from another row))²]) / std(y).
+
+    `source` gives the column behind each of the fit's inputs. Outputs are pooled.
+    """
+    count = int(np.clip(_WORK / (columns * fit.posterior.size * (100 + 2 * len(source))), _FEWEST_ROWS, _MOST_ROWS))
+    rng = np.random.default_rng(seed)
+    X, others = (sample.X[np.resize(rng.permutation(len(sample.X)), _MOST_ROWS)] for _ in range(2))
+    X, others = X[:count], rng.permutation(others)[:count]
+    base, spread = fit.predict(X), np.linalg.norm(moments(sample.y, sample.weight)[1]) or np.inf
+    result = np.zeros(columns)
+    for column in np.unique(source):
+        change = fit.predict(np.where(source == column, others, X)) - base
+        result[column] = np.sqrt(np.sum(change**2) / (2 * count)) / spread
+    return result
+
+
+def lengthscales(kernel: Kernel, source: np.ndarray, unit: np.ndarray, columns: int) -> np.ndarray:
+    """Each column's lengthscale in its own units: infinite if it is no input, and NaN if it has none."""
+    sharpness = _sharpness(kernel, len(source))[1]
+    result = np.full(columns, np.inf)
+    result[source] = np.nan
+    np.fmin.at(result, source, unit / np.sqrt(np.where(sharpness > 0, sharpness, np.nan)))
+    return result
+
+
+def _sharpness(kernel: Kernel, inputs: int) -> tuple[float, np.ndarray]:
+    """The amplitude, and 1/ℓ² along each input: the sum over factors, or that of the term that varies most."""
+    if isinstance(kernel, Radial | Laplacian):
+        lengthscale = kernel.column_lengthscales() if isinstance(kernel, TableMatern) else kernel.lengthscale
+        return 1.0, np.broadcast_to(lengthscale, inputs) ** -2.0
+    if isinstance(kernel, OnColumns):
+        amplitude, inner = _sharpness(kernel.kernel, len(kernel.columns))
+        return amplitude, np.bincount(np.mod(kernel.columns, inputs), inner, inputs)
+    if isinstance(kernel, Power):
+        amplitude, inner = _sharpness(kernel.kernel, inputs)
+        return amplitude**kernel.exponent, inner * kernel.exponent
+    if isinstance(kernel, Product):
+        amplitudes, parts = zip(*(_sharpness(factor, inputs) for factor in kernel.factors), strict=True)
+        return float(np.prod(amplitudes)), np.sum(parts, axis=0)
+    if isinstance(kernel, Sum):
+        amplitudes, parts = zip(*(_sharpness(term, inputs) for term in kernel.terms), strict=True)
+        leading = np.argmax(np.array(amplitudes)[:, None] * parts, axis=0)
+        return sum(amplitudes), np.array(parts)[leading, np.arange(inputs)]
+    return float(kernel.value.item()) if isinstance(kernel, Constant) else 1.0, np.zeros(inputs)

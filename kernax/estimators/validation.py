@@ -1,0 +1,33 @@
+"""scikit-learn's conventions for inputs. Its own checks take most of the time of predicting one row."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from kernax.checks import as_targets
+
+
+def require_fitted(estimator: Any, attribute: str) -> None:
+    """Raise `NotFittedError` unless the attribute that `fit` sets last is there."""
+    if not hasattr(estimator, attribute):
+        check_is_fitted(estimator, attribute)
+
+
+def check_columns(estimator: Any, X: Any, reset: bool) -> None:
+    """Record the count and names of X's columns, or compare them with those recorded."""
+    unnamed = isinstance(X, np.ndarray) and not hasattr(estimator, "feature_names_in_")
+    if reset or not unnamed or X.shape[1] != estimator.n_features_in_:
+        validate_data(estimator, X, "no_validation", reset=reset, skip_check_array=True)
+
+
+def require_targets(estimator: Any, y: Any) -> None:
+    """Refuse to fit without y, in scikit-learn's words."""
+    if y is None:
+        raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+
+
+def numeric_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
+    """y as finite float64, (n,) or (n, t)."""
+    require_targets(estimator, y)
+    return np.asarray(as_targets(y, rows), np.float64)
