@@ -132,7 +132,7 @@ class Fit(Module):
     def predict(self, Z: Any) -> Array:
         """m(z) + k(z, X) α for each row of Z (m, d), as (m,) or (m, t)."""
         Z = self._checked(Z)
-        means = map_rows(partial(_mean, self._resident(Z)), Z, widest())
+        means = map_rows(partial(_mean, self._resident(Z)), Z, widest(), light=True)
         return self._per_output(require_finite_result(means, "A prediction"))
 
     @entry_point

@@ -189,6 +189,6 @@ def _fixed_folds(objective: KFold, y: np.ndarray) -> KFold:
     if objective.groups is None and not hasattr(objective.k, "split"):
         return objective
     labels = np.empty(len(y), int)
-    for label, fold in enumerate(objective._folds(*Data.checked(np.zeros(len(y)), y, None))):
+    for label, fold in enumerate(objective.folds(*Data.checked(np.zeros(len(y)), y, None))):
         labels[fold] = label
     return KFold(groups=labels, score=objective.score)

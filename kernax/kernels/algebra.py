@@ -23,7 +23,7 @@ def _as_kernel(operand: Any) -> Kernel:
 
 def bracketed(kernel: Kernel, *looser: type) -> str:
     """A kernel's formula as an operand, in brackets if it is of a kind that binds more loosely."""
-    if isinstance(kernel, Constant):
+    if isinstance(kernel, Constant) and Product not in looser:
         return show(kernel.value)
     return f"({kernel})" if isinstance(kernel, looser) else str(kernel)
 

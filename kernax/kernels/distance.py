@@ -21,22 +21,27 @@ _FEW_COLUMNS = 2
 _LARGEST_NORM = {8: 512.0, 4: 64.0}
 
 
-def column_sum(term: Callable[[Array], Array], X: Array, Z: Array, weights: Array, dtype: Any) -> Array:
-    """Σ_c weights[c] · term(x_c − z_c) for every pair of rows, from true differences, in O(nm) memory."""
+def column_sum(
+    term: Callable[[Array], Array], X: Array, Z: Array, weights: Array, dtype: Any, fused: int = _FUSED_COLUMNS
+) -> Array:
+    """Σ_c weights[c] · term(x_c − z_c) for every pair of rows, from true differences, in O(nm) memory.
 
-    def fused(x: Array, z: Array, weights: Array) -> Array:
+    Each pass over the tile takes `fused` columns. More run faster, and fewer compile faster.
+    """
+
+    def one_pass(x: Array, z: Array, weights: Array) -> Array:
         return sum(weights[c] * term(x[c][:, None] - z[c]) for c in range(len(x)))
 
     columns = X.shape[1]
-    if columns <= _FUSED_COLUMNS:
-        return fused(*lax.optimization_barrier((X.T, Z.T)), weights).astype(dtype)
+    if columns <= fused:
+        return one_pass(*lax.optimization_barrier((X.T, Z.T)), weights).astype(dtype)
 
     def grouped(array: Array) -> Array:
-        padding = [(0, -columns % _FUSED_COLUMNS)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding).reshape(-1, _FUSED_COLUMNS, *array.shape[1:])
+        padding = [(0, -columns % fused)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, fused, *array.shape[1:])
 
     def add(total: Array, group: tuple) -> tuple[Array, None]:
-        return total + jax.checkpoint(fused)(*group), None
+        return total + jax.checkpoint(one_pass)(*group), None
 
     zeros = jnp.zeros((len(X), len(Z)), X.dtype)
     return lax.scan(add, zeros, (grouped(X.T), grouped(Z.T), grouped(weights)))[0].astype(dtype)
@@ -94,21 +99,30 @@ def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tu
     X, Z, weights = primals
     dX, dZ, dweights = tangents
     x, z = _centred(X, Z)
+
+    def product(left: list[Array], right: list[Array]) -> Array:
+        return dot(jnp.column_stack(left).astype(dtype), jnp.column_stack(right).astype(dtype).T)
+
+    def by_product() -> Array:
+        left = [jnp.sum(x * x * dweights, axis=1), -2 * x * dweights, jnp.broadcast_to(dweights, x.shape)]
+        return product(left, [jnp.ones_like(z[:, 0]), z, z * z])
+
+    def by_differences() -> Array:
+        return jax.jvp(lambda weights: column_sum(jnp.square, X, Z, weights, dtype, fused=1), (weights,), (dweights,))[
+            1
+        ]
+
+    def moving(moved: Array, step: Array, other: Array) -> tuple[list[Array], list[Array]]:
+        step = 2 * weights * step
+        return [-step, jnp.sum(step * moved, axis=1)], [other, jnp.ones_like(other[:, 0])]
+
     terms = []
     if not isinstance(dweights, SymbolicZero):
-        left = jnp.column_stack(
-            [jnp.sum(x * x * dweights, axis=1), -2 * x * dweights, jnp.broadcast_to(dweights, x.shape)]
-        )
-        terms.append((left, jnp.column_stack([jnp.ones_like(z[:, 0]), z, z * z])))
+        # A gradient needs about half the digits that a value does.
+        compact = jnp.max(z * z * weights) <= _LARGEST_NORM[dtype.itemsize] ** (dtype.itemsize / 4)
+        terms.append(lax.cond(compact, by_product, by_differences))
     if not isinstance(dX, SymbolicZero):
-        step = 2 * weights * dX
-        terms.append(
-            (jnp.column_stack([-step, jnp.sum(step * x, axis=1)]), jnp.column_stack([z, jnp.ones_like(z[:, 0])]))
-        )
+        terms.append(product(*moving(x, dX, z)))
     if not isinstance(dZ, SymbolicZero):
-        step = 2 * weights * dZ
-        terms.append(
-            (jnp.column_stack([x, jnp.ones_like(x[:, 0])]), jnp.column_stack([-step, jnp.sum(step * z, axis=1)]))
-        )
-    tangent = sum(dot(left.astype(dtype), right.astype(dtype).T) for left, right in terms)
-    return _squared_distance(X, Z, weights, dtype, smooth), tangent
+        terms.append(product(*moving(z, dZ, x)[::-1]))
+    return _squared_distance(X, Z, weights, dtype, smooth), sum(terms[1:], terms[0])

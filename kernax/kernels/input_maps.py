@@ -46,15 +46,19 @@ class OnColumns(Mapped):
 
     kernel: Kernel
     columns: tuple[int, ...] = eqx.field(static=True)
+    mask_length: int | None = eqx.field(static=True)
 
     def __init__(self, kernel: Kernel, columns: Any):
         chosen = np.atleast_1d(columns)
+        self.mask_length = chosen.size if chosen.dtype == bool else None
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "iu":
             raise ValueError(f"columns must be one or more column positions, or a boolean mask, got {columns!r}.")
         self.kernel, self.columns = kernel, tuple(chosen.tolist())
 
     def transform(self, X: Array) -> Array:
+        if self.mask_length not in (None, X.shape[1]):
+            raise ValueError(f"columns: the mask has {self.mask_length} entries, but X has {X.shape[1]} columns.")
         # JAX would clamp an index that is out of range.
         if not -X.shape[1] <= min(self.columns) <= max(self.columns) < X.shape[1]:
             raise ValueError(f"columns {list(self.columns)} are out of range: X has {X.shape[1]} columns.")

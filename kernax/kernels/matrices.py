@@ -77,5 +77,5 @@ def matvec(kernel: Blocks, X: Any, Z: Any, V: Any, tile_dtype: Any) -> Array:
     columns = padded(Z, dtype)
     vectors = jax.device_put(tiles.pad_rows(V.reshape(len(V), -1).astype(dtype), len(columns)))
     tile_dtype = jnp.dtype(tile_dtype or dtype)
-    result = tiles.map_rows(lambda rows: _multiply(kernel, rows, columns, vectors, tile_dtype), X, dtype)
+    result = tiles.map_rows(lambda rows: _multiply(kernel, rows, columns, vectors, tile_dtype), X, dtype, light=True)
     return deliver(require_finite_result(result, "The product").reshape(len(X), *V.shape[1:]))

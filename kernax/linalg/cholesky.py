@@ -5,6 +5,7 @@ first `count` tile rows are touched; `count` may be traced, so one compiled prog
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,40 +17,62 @@ from kernax.precision import Array, dot
 _REFINE_EXPONENT = -0.2
 
 
-def factorise(tile: TileFunction, capacity: int, count: Array, size: int, dtype: jnp.dtype) -> tuple[Array, Array]:
-    """Factor the matrix whose tiles `tile` computes.
+class Triangular(NamedTuple):
+    """A Cholesky factor.
 
-    Returns:
-        The factor (capacity · (capacity + 1) / 2, size, size), and the pivots diag(L) as (capacity · size,).
-        They are NaN if the matrix is not positive definite, and 1 past `count` tiles.
+    Attributes:
+        tiles: (slots, size, size): L[i, j] below the diagonal, and L[i, i]⁻ᵀ on it.
+        roots: (capacity, size, size): each L[i, i]ᵀ, to refine against.
+        refinements: 1 if the factor is ill-conditioned, otherwise 0.
     """
 
-    def column(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    tiles: Array
+    roots: Array
+    refinements: Array
+
+    def divide(self, rows: Array, inverse: Array, i: Array, transpose: bool = False) -> Array:
+        """rows · L[i, i]⁻ᵀ, given that `inverse`; with `transpose`, rows · L[i, i]⁻¹."""
+
+        def times(rows: Array, upper: Array) -> Array:
+            return dot(rows, upper.T if transpose else upper)
+
+        def refine(_: Array, solved: Array) -> Array:
+            return solved + times(rows - times(solved, take(self.roots, i)), inverse)
+
+        return lax.fori_loop(0, self.refinements, refine, times(rows, inverse))
+
+
+def factorise(tile: TileFunction, capacity: int, count: Array, size: int, dtype: jnp.dtype) -> tuple[Triangular, Array]:
+    """Factor the matrix whose tiles `tile` computes, with room for `capacity` tile rows.
+
+    Returns:
+        The factor, and the pivots diag(L) as (capacity · size,). They are NaN if the matrix is not positive definite,
+        and 1 past `count` tiles.
+    """
+
+    def column(j: Array, state: tuple[Triangular, Array]) -> tuple[Triangular, Array]:
         def reduce(i: Array, tiles: Array) -> Array:
             def subtract(k: Array, block: Array) -> Array:
                 return block - dot(take(tiles, slot(i, k)), take(tiles, slot(j, k)).T)
 
             return put(tiles, slot(i, j), lax.fori_loop(0, j, subtract, tile(i, j)))
 
-        tiles = lax.fori_loop(j, count, reduce, state[0])
+        tiles = lax.fori_loop(j, count, reduce, state[0].tiles)
         root, inverse = _root_and_inverse(take(tiles, slot(j, j)))
-        pivots = jnp.diagonal(root)
-        condition = jnp.max(jnp.abs(inverse) * pivots.max())
-        refinements = jnp.where(condition > jnp.finfo(dtype).eps ** _REFINE_EXPONENT, 1, 0)
+        pivots = put(state[1], j, jnp.diagonal(root))
+        # Errors here reach the tiles to come, so the whole factor's conditioning counts, not this tile's alone.
+        ill = jnp.abs(inverse).max() * pivots[0].max() > jnp.finfo(dtype).eps ** _REFINE_EXPONENT
+        factor = Triangular(None, put(state[0].roots, j, root), jnp.where(ill, 1, state[0].refinements))
 
         def divide(i: Array, tiles: Array) -> Array:
-            block = take(tiles, slot(i, j))
+            return put(tiles, slot(i, j), factor.divide(take(tiles, slot(i, j)), inverse, j))
 
-            def refine(_: Array, solved: Array) -> Array:
-                return solved + dot(block - dot(solved, root), inverse)
+        return factor._replace(tiles=lax.fori_loop(j + 1, count, divide, put(tiles, slot(j, j), inverse))), pivots
 
-            return put(tiles, slot(i, j), lax.fori_loop(0, refinements, refine, dot(block, inverse)))
-
-        return lax.fori_loop(j + 1, count, divide, put(tiles, slot(j, j), inverse)), put(state[1], j, pivots)
-
-    empty = jnp.zeros((slot(capacity, 0), size, size), dtype), jnp.ones((capacity, size), dtype)
-    tiles, pivots = lax.fori_loop(0, count, column, empty)
-    return tiles, pivots.ravel()
+    tiles, roots = (jnp.zeros((slots, size, size), dtype) for slots in (slot(capacity, 0), capacity))
+    empty = Triangular(tiles, roots, jnp.zeros((), int)), jnp.ones((capacity, size), dtype)
+    factor, pivots = lax.fori_loop(0, count, column, empty)
+    return factor, pivots.ravel()
 
 
 def _root_and_inverse(block: Array) -> tuple[Array, Array]:
@@ -92,20 +115,23 @@ def _as_columns(row_tiles: Array) -> Array:
     return row_tiles.swapaxes(1, 2).reshape(-1, row_tiles.shape[1])
 
 
-def solve_lower(tiles: Array, count: Array, columns: Array) -> Array:
+def solve_lower(factor: Triangular, count: Array, columns: Array) -> Array:
     """L⁻¹ · columns, for columns of shape (rows, t)."""
+    tiles = factor.tiles
 
     def row(i: Array, solved: Array) -> Array:
         def subtract(k: Array, rest: Array) -> Array:
             return rest - dot(take(solved, k), take(tiles, slot(i, k)).T)
 
-        return put(solved, i, dot(lax.fori_loop(0, i, subtract, take(solved, i)), take(tiles, slot(i, i))))
+        rest = lax.fori_loop(0, i, subtract, take(solved, i))
+        return put(solved, i, factor.divide(rest, take(tiles, slot(i, i)), i))
 
     return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
 
 
-def solve_upper(tiles: Array, count: Array, columns: Array) -> Array:
+def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
     """L⁻ᵀ · columns, for columns of shape (rows, t)."""
+    tiles = factor.tiles
 
     def row(step: Array, solved: Array) -> Array:
         i = count - 1 - step
@@ -113,12 +139,13 @@ def solve_upper(tiles: Array, count: Array, columns: Array) -> Array:
         def subtract(k: Array, rest: Array) -> Array:
             return rest - dot(take(solved, k), take(tiles, slot(k, i)))
 
-        return put(solved, i, dot(lax.fori_loop(i + 1, count, subtract, take(solved, i)), take(tiles, slot(i, i)).T))
+        rest = lax.fori_loop(i + 1, count, subtract, take(solved, i))
+        return put(solved, i, factor.divide(rest, take(tiles, slot(i, i)), i, transpose=True))
 
     return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
 
 
-def invert(tiles: Array, count: Array) -> TileFunction:
+def invert(factor: Triangular, count: Array) -> TileFunction:
     """Tiles of (LLᵀ)⁻¹, each computed when asked for. Under `jit`, L⁻¹ takes over the factor's memory."""
 
     def sum_products(tiles: Array, start: Array, stop: Array, left: Callable, right: Callable) -> Array:
@@ -133,5 +160,5 @@ def invert(tiles: Array, count: Array) -> TileFunction:
         total = sum_products(tiles, j, i, lambda k: slot(k, j), lambda k: slot(i, k))
         return put(tiles, slot(i, j), -dot(total, take(tiles, slot(i, i))))
 
-    inverted = fold_lower(count - 1, invert_tile, tiles)
+    inverted = fold_lower(count - 1, invert_tile, factor.tiles)
     return lambda i, j: sum_products(inverted, i, count, lambda k: slot(k, i), lambda k: slot(k, j))

@@ -46,7 +46,7 @@ def pivoted_cholesky(system: System, rank: int, jitter: Array) -> Array:
             return lax.fori_loop(0, panel, subtract, block)
 
         core = unexplained(X_pivot, root_pivot, L_pivot, 0) + jitter * jnp.eye(width, dtype=dtype)
-        inverse_root = cholesky.factorise(lambda i, j: core, 1, 1, width, dtype)[0][0]
+        inverse_root = cholesky.factorise(lambda i, j: core, 1, 1, width, dtype)[0].tiles[0]
         # A panel that rounding made indefinite is left out.
         inverse_root = jnp.where(jnp.all(jnp.isfinite(inverse_root)), inverse_root, 0)
 

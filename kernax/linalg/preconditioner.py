@@ -17,6 +17,9 @@ from kernax.linalg.tiles import transposed
 from kernax.precision import Array, dot
 
 
+_SHARE = 0.1
+
+
 def rounding_level(system: System) -> Array:
     """The eigenvalues of B that its rounding hides."""
     return 16 * jnp.finfo(system.dtype).eps * jnp.sum(system.diagonal(), where=system.active)
@@ -27,7 +30,7 @@ class Preconditioner(eqx.Module):
 
     root: SparseRoot
     whitened: Array
-    core: Array
+    core: cholesky.Triangular
     pivots: Array
 
     @property
@@ -36,7 +39,7 @@ class Preconditioner(eqx.Module):
 
     def solve(self, V: Array) -> Array:
         """P⁻¹ · V, for V of shape (N, t)."""
-        V, count = self.root.times(V), self.rank // self.core.shape[1]
+        V, count = self.root.times(V), self.rank // panel_width(self.rank)
         small = transposed(dot(transposed(V), self.whitened))
         small = cholesky.solve_upper(self.core, count, cholesky.solve_lower(self.core, count, small))
         return self.root.transposed_times(V - dot(self.whitened, small))
@@ -48,7 +51,7 @@ class Preconditioner(eqx.Module):
     def probes(self, active: Array, count: int) -> Array:
         """Columns (N, count) with mean 0 and covariance P, from the same random signs on every call."""
         rank = self.rank
-        signs = jax.random.rademacher(jax.random.key(1), (rank + len(active), count), jnp.int32).astype(self.core.dtype)
+        signs = jax.random.rademacher(jax.random.key(1), (rank + len(active), count), jnp.int32).astype(self.pivots.dtype)
         return self.root.solve(dot(self.whitened, signs[:rank]) + signs[rank:] * active[:, None])
 
 
@@ -56,7 +59,7 @@ def precondition(system: System, rank: int) -> Preconditioner:
     """Build P in about 2·N·rank² operations and one pass over K."""
     size, width, rounding = system.size, panel_width(rank), rounding_level(system)
     noise = jnp.where(system.active, jnp.maximum(system.noise, rounding), 1)
-    root, W = whiten(system, pivoted_cholesky(system, rank, rounding), nearest_earlier(system), noise)
+    root, W = whiten(system, pivoted_cholesky(system, rank, rounding), nearest_earlier(system), noise, _SHARE)
 
     def core_tile(i: Array, j: Array) -> Array:
         def add(k: Array, total: Array) -> Array:

@@ -32,7 +32,10 @@ def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) ->
 
     @jax.checkpoint
     def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + dot(kernel.block(Z, part[0], dtype), part[1].astype(dtype)).astype(V.dtype), None
+        block, vectors = kernel.block(Z, part[0], dtype), part[1].astype(dtype)
+        # For one vector, a sum of products fuses with the kernel's last pass.
+        product = jnp.sum(block * vectors.T, axis=1, keepdims=True) if V.shape[1] == 1 else dot(block, vectors)
+        return total + product.astype(V.dtype), None
 
     return lax.scan(add, jnp.zeros((len(Z), V.shape[1]), V.dtype), (split_rows(X, size), split_rows(V, size)))[0]
 

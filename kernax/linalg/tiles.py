@@ -98,15 +98,17 @@ def lower_pairs(count: int) -> np.ndarray:
     return np.stack(np.tril_indices(count), axis=1)
 
 
-def chunk_size(rows: int) -> int:
-    """How many of `rows` rows to handle at a time: one of a few sizes, and bounded."""
+def chunk_size(rows: int, light: bool = False) -> int:
+    """How many of `rows` rows to handle at a time: one of a few sizes, and bounded. `light` work keeps no row of K."""
     sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
+    if light and rows > 8 * sizes[-1]:
+        return 4 * sizes[-1]
     return next((size for size in sizes if rows <= size), sizes[-1])
 
 
-def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any) -> Array:
+def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, light: bool = False) -> Array:
     """Apply a jitted, row-wise `function` a chunk at a time, so that working memory does not grow with the rows."""
-    rows, size = len(inputs), chunk_size(len(inputs))
+    rows, size = len(inputs), chunk_size(len(inputs), light)
     if transforming():
         chunks = split_rows(pad_rows(jnp.asarray(inputs, dtype), rows + -rows % size, "edge"), size)
         return lax.collapse(lax.map(jax.checkpoint(lambda chunk: function(chunk)), chunks), 0, 2)[:rows]

@@ -38,7 +38,11 @@ class GeneralisedLoss(CrossValidationLoss):
     """`GCV` bound to data."""
 
     def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
-        return generalise(*super().residuals(model, with_variance), self.problem.data.weight)
+        solver, problem = self.posed(model)
+        # The variance that an approximate kernel leaves out is not leverage.
+        residual, variance, left_out = solver.held_out_parts(problem, None)
+        residual, variance = generalise(residual, variance, problem.data.weight)
+        return residual, variance + left_out
 
 
 def _pose(model: Ridge, data: Data, score: Score, output_shape: tuple[int, ...]) -> tuple[Any, Any, Scorer]:
@@ -102,7 +106,7 @@ class KFold(Objective):
             raise ValueError(f"k must be an integer of at least 2 or a scikit-learn splitter, got {self.k!r}.")
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
-        folds = self._folds(data, output_shape)
+        folds = self.folds(data, output_shape)
         if len(folds) < 2:
             raise ValueError("KFold needs at least two folds, but these groups or this splitter give one.")
         return CrossValidationLoss(*_pose(model, data, self.score, output_shape), _stacked(folds))
@@ -112,12 +116,13 @@ class KFold(Objective):
 
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
         # Whole folds, so that no group is on both sides.
-        folds = self._folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
+        folds = self.folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
         folds = [folds[index] for index in rng.permutation(len(folds))]
         needed = np.searchsorted(np.cumsum([len(fold) for fold in folds]), count) + 1
         return np.sort(np.concatenate(folds[: min(needed, len(folds) - 1)]))
 
-    def _folds(self, data: Data, output_shape: tuple[int, ...]) -> list[np.ndarray]:
+    def folds(self, data: Data, output_shape: tuple[int, ...]) -> list[np.ndarray]:
+        """The row numbers of each fold."""
         rows = len(data.X)
         if self.groups is not None and len(self.groups) != rows:
             raise ValueError(f"groups has {len(self.groups)} labels, but X has {rows} rows.")

@@ -137,3 +137,7 @@ class Solver(eqx.Module):
     def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
         """Each row's residual (N, t) and its variance (N,), noise included, from a fit without that row's fold."""
         raise ValueError(f"{type(self).__name__} does not cross-validate. Use Holdout, or solver=Cholesky().")
+
+    def held_out_parts(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
+        """`held_out`, with the part of the variance that an approximate kernel leaves out given apart."""
+        return *self.held_out(problem, folds), 0.0

@@ -25,19 +25,19 @@ def least_pivot(rows: Array, dtype: np.dtype) -> Array:
 class CholeskyFactor(Factor):
     """B = LLᵀ in packed lower tiles."""
 
-    tiles: Array
+    triangular: cholesky.Triangular
     count: Array
     pivots: Array
     pivots_ok: Array
 
     def solve(self, R: Array) -> Array:
-        return cholesky.solve_upper(self.tiles, self.count, cholesky.solve_lower(self.tiles, self.count, R))
+        return cholesky.solve_upper(self.triangular, self.count, cholesky.solve_lower(self.triangular, self.count, R))
 
     def quadratic(self, R: Array) -> Array:
-        return jnp.sum(cholesky.solve_lower(self.tiles, self.count, R) ** 2, axis=0)
+        return jnp.sum(cholesky.solve_lower(self.triangular, self.count, R) ** 2, axis=0)
 
     def gram(self, R: Array) -> Array:
-        whitened = cholesky.solve_lower(self.tiles, self.count, R)
+        whitened = cholesky.solve_lower(self.triangular, self.count, R)
         return dot(whitened.T, whitened)
 
     def logdet(self) -> Array:
@@ -47,7 +47,7 @@ class CholeskyFactor(Factor):
         return replace(self, count=jnp.where(needed, self.count, 0))
 
     def inverse_tiles(self) -> TileFunction:
-        return cholesky.invert(self.tiles, self.count)
+        return cholesky.invert(self.triangular, self.count)
 
     def sound(self) -> Array:
         return self.pivots_ok
@@ -67,14 +67,14 @@ class Cholesky(DualSolver):
 
     def factorise(self, system: System) -> CholeskyFactor:
         capacity = len(system.X) // system.size
-        tiles, pivots = cholesky.factorise(system.tile, capacity, system.count, system.size, system.dtype)
+        triangular, pivots = cholesky.factorise(system.tile, capacity, system.count, system.size, system.dtype)
         rounding = least_pivot(system.active.sum().astype(system.dtype), system.dtype)
-        return CholeskyFactor(tiles, system.count, pivots, jnp.all(pivots**2 > rounding * system.diagonal()))
+        return CholeskyFactor(triangular, system.count, pivots, jnp.all(pivots**2 > rounding * system.diagonal()))
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         rows = padded_size(len(problem.data.X))
         squares = 3.5 if job == "held_out" else 0.5
-        return (squares * rows + 2 * tile_size(rows) + 8 * problem.data.y.shape[1]) * rows * problem.dtype.itemsize
+        return (squares * rows + 3 * tile_size(rows) + 8 * problem.data.y.shape[1]) * rows * problem.dtype.itemsize
 
     def attempt(self, problem: Problem) -> Solution | None:
         """The fit without jitter, or None if it is concrete and failed."""

@@ -83,7 +83,10 @@ def residual_limit(dtype: Any) -> float:
 
 def relative_norm(columns: Array, reference: Array) -> Array:
     """The largest ‖column‖ / ‖reference column‖."""
-    size, scale = (jnp.linalg.norm(lax.stop_gradient(array), axis=0) for array in (columns, reference))
+    columns, reference = lax.stop_gradient((columns, reference))
+    # Squares of very large or very small targets would leave the floating-point range.
+    unit = jnp.abs(reference).max(axis=0)
+    size, scale = (jnp.linalg.norm(array / jnp.where(unit > 0, unit, 1), axis=0) for array in (columns, reference))
     return jnp.max(size / jnp.where(scale > 0, scale, 1))
 
 

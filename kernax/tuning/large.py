@@ -1,6 +1,5 @@
 """Tuning past the size at which the objective can be evaluated on every row."""
 
-import jax
 import numpy as np
 
 from kernax.device import free_memory, on_cpu
@@ -60,7 +59,9 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
         record.tick()
         residual = validation.y - fit.predict(validation.X)
         scale = fit.posterior.quadratic(data.y) / rows
-        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight)), with_scale(candidate, scale)
+        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight)), space.with_scale(
+            candidate, scale
+        )
 
     best = error(float(model.lam))
     for factor in (1 / _LAM_FACTOR, _LAM_FACTOR):
@@ -77,10 +78,3 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
                 break
         if best[1].lam != model.lam:
             return
-
-
-def with_scale(model: Ridge, per_output: np.ndarray) -> Ridge:
-    """The model with this scale for each output, pooled if its `scale` is one number. Useless values change nothing."""
-    scale = np.asarray(jax.device_get(per_output), float)
-    scale = scale if model.scale.ndim else scale.mean()
-    return replace(model, scale=np.where(np.isfinite(scale) & (scale > 0), scale, model.scale))

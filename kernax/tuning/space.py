@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.model import Ridge
-from kernax.parameters import DECLARED, Parameter, parameters
+from kernax.parameters import DECLARED, Parameter, parameters, replace
 from kernax.precision import Array, namespace
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
@@ -48,6 +48,7 @@ class Space(eqx.Module):
     limits: tuple[tuple[Array, Array], ...]
     priors: tuple[tuple[Callable, ...], ...]
     slots: tuple[Slot, ...] = eqx.field(static=True)
+    scale_limits: tuple[Array, Array]
 
     @staticmethod
     def of(
@@ -56,9 +57,9 @@ class Space(eqx.Module):
         """The space of `model`'s floating-point leaves, less the frozen ones, exact zeros and `scale`."""
         leaves = parameters(model)
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
-        held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")} | {"scale"}
+        held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")}
         bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
-        free = {leaf.path for leaf in tunable if leaf.domain in DECLARED or not declared_only} - held
+        free = {leaf.path for leaf in tunable if leaf.domain in DECLARED or not declared_only} - held - {"scale"}
         slots: list[Slot] = []
         limits = []
         for index, leaf in enumerate(leaves):
@@ -68,7 +69,19 @@ class Space(eqx.Module):
                 slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, leaf.domain in DECLARED))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
         lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
-        return Space(model, lower, upper, tuple(limits), tuple(tuple(weighed[s.path]) for s in slots), tuple(slots))
+        if weighed["scale"]:
+            raise ValueError("priors: scale is set from the errors, not tuned, so it takes no prior.")
+        scale_limits = _limits(Parameter("scale", model.scale, "positive"), bounded["scale"], True)
+        scale_limits = (model.scale, model.scale) if "scale" in held else scale_limits
+        densities = tuple(tuple(weighed[slot.path]) for slot in slots)
+        return Space(model, lower, upper, tuple(limits), densities, tuple(slots), scale_limits)
+
+    def with_scale(self, model: Ridge, per_output: Array) -> Ridge:
+        """The model with this scale for each output, pooled if its `scale` is one number. NaN or 0 changes nothing."""
+        scale = np.asarray(per_output, float)
+        scale = scale if model.scale.ndim else scale.mean()
+        scale = np.where(np.isfinite(scale) & (scale > 0), scale, model.scale)
+        return replace(model, scale=np.asarray(np.clip(scale, *self.scale_limits)))
 
     def vector(self, model: Ridge) -> np.ndarray:
         """The free values of a model like the template, moved inside the bounds."""

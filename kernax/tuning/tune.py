@@ -185,7 +185,7 @@ class _Run:
         except StopIteration as stop:
             outcome = stop.value or (True, "No parameter is free.")
         if not self.objective.judges_scale:
-            record.model = large.with_scale(record.model, _calibrated_scale(landscape.loss, record.model))
+            record.model = space.with_scale(record.model, _calibrated_scale(landscape.loss, record.model))
         return outcome
 
     def _screen(self, model: Ridge, data: Data, starts: int | None) -> screening.Proposal | None:
