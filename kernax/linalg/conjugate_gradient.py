@@ -30,8 +30,9 @@ _FEWEST_MIXED_ROWS = 1024
 # Float32 tiles move the eigenvalues of K by about eps·√n·max(K). They are used where λ is this many times more.
 _NARROW_MARGIN = 4
 
-# The true residual is computed each time the running one has fallen by this factor.
-_CHECK_EVERY = 1e-3
+# The true residual is computed each time the running one has fallen by the first factor, or has met a goal that was
+# within the second. Early checks correct the drift of float32 tiles while it is still small beside the residual.
+_STRETCH, _LAST_STRETCH = 1e3, 2e4
 
 # Iterations whose coefficients are kept, for the log-determinant.
 _REMEMBERED = 512
@@ -78,10 +79,15 @@ def solve(
     bar = _Bar(state, progress)
 
     def unfinished(state: Progress) -> Array:
-        return _unfinished(state.checked, state.stalled, state.iterations, max_iterations)
+        checked, stalled, iterations = _read(state.checked, state.stalled, state.iterations)
+        return (checked > 1) & ~stalled & (iterations < max_iterations)
 
     def descending(state: Progress) -> Array:
-        return _descending(state.excess, state.checked, state.iterations, max_iterations)
+        excess, checked, iterations = _read(state.excess, state.checked, state.iterations)
+        xp = namespace(checked)
+        # Going a little past the goal leaves room for the drift, and a stretch must gain enough to tell a stall.
+        target = xp.where(checked > _LAST_STRETCH, checked / _STRETCH, xp.minimum(checked / 4, 0.6))
+        return (excess > target) & (iterations < max_iterations)
 
     def iterate(dtype: Any, state: Progress) -> Progress:
         matrix = cached(system, mesh, dtype, cache_memory)
@@ -94,26 +100,14 @@ def solve(
 
     with bar:
         if len(R) > _FEWEST_MIXED_ROWS and system.dtype != np.float32:
-            state = _when(_read(narrow_suits) & unfinished(state), partial(iterate, np.float32), state)
+            state = _when(_read(narrow_suits)[0] & unfinished(state), partial(iterate, np.float32), state)
             state = state._replace(stalled=np.False_)
         return _when(unfinished(state), partial(iterate, system.dtype), state)
 
 
-def _read(value: Array) -> Array:
-    return value if transforming() else np.asarray(value)
-
-
-def _unfinished(checked: Array, stalled: Array, iterations: Array, most: int) -> Array:
-    return (_read(checked) > 1) & ~_read(stalled) & (_read(iterations) < most)
-
-
-def _descending(excess: Array, checked: Array, iterations: Array, most: int) -> Array:
-    # Going a little past the goal leaves room for the drift, and every stretch must gain enough to tell a stall.
-    checked = _read(checked)
-    xp = namespace(checked)
-    return (_read(excess) > xp.maximum(checked * _CHECK_EVERY, xp.minimum(checked / 4, 0.9))) & (
-        _read(iterations) < most
-    )
+def _read(*values: Array) -> tuple:
+    """Concrete values as NumPy's, since each operation on a JAX array outside `jit` compiles a program."""
+    return values if transforming() else tuple(map(np.asarray, values))
 
 
 def _repeat(condition: Callable, step: Callable, state: Progress) -> Progress:
@@ -147,8 +141,11 @@ class _Bar(tqdm):
         return state
 
 
-def _inner(left: Array, right: Array) -> Array:
-    return jnp.sum(left * right, axis=0)
+def _inner_product(R: Array) -> Callable[[Array, Array], Array]:
+    """Column by column, in units of R's size, so that squares of very large or small targets stay in range."""
+    size = jnp.max(jnp.abs(R), axis=0)
+    unit = jnp.where(size > 0, size, 1)
+    return lambda left, right: jnp.sum((left / unit) * (right / unit), axis=0)
 
 
 @jax.jit
@@ -165,17 +162,17 @@ def _start(system: System, R: Array, goal: Goal) -> tuple[Progress, Array]:
 
 @partial(jax.jit, donate_argnums=4)
 def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goal, state: Progress) -> Progress:
-    residual = state.residual
+    residual, inner = state.residual, _inner_product(R)
     # A column solved to the last bit rests while the others go on.
-    live = _inner(residual, residual) > jnp.finfo(R.dtype).eps ** 2 * _inner(R, R)
+    live = inner(residual, residual) > jnp.finfo(R.dtype).eps ** 2 * inner(R, R)
     descent = preconditioner.solve(residual)
-    energy = jnp.where(live, _inner(residual, descent), jnp.inf)
+    energy = jnp.where(live, inner(residual, descent), jnp.inf)
     weight = jnp.where(live, energy / state.energy, 0)
     direction = descent + weight * state.direction
     image = matrix.matvec(direction)
-    curvature = _inner(direction, image)
+    curvature = inner(direction, image)
     moves = live & (curvature > 0)
-    length = jnp.where(moves, _inner(direction, residual) / curvature, 0)
+    length = jnp.where(moves, inner(direction, residual) / curvature, 0)
     solution = jnp.where(moves, state.solution + length * direction, state.solution)
     residual = jnp.where(moves, residual - length * image, residual)
     # NaN ends the stretch: B is not positive definite at this precision, or nothing is left to do.
@@ -194,9 +191,9 @@ def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goa
 @partial(jax.jit, donate_argnums=3)
 def _check(exact: TileCache, R: Array, goal: Goal, state: Progress) -> Progress:
     """Replace the running residual by the true one. A column keeps its direction if the two were close."""
-    residual = R - exact.matvec(state.solution)
+    residual, inner = R - exact.matvec(state.solution), _inner_product(R)
     excess, drift = goal(R, state.solution, residual), residual - state.residual
-    close = _inner(drift, drift) < 0.3**2 * _inner(residual, residual)
+    close = inner(drift, drift) < 0.3**2 * inner(residual, residual)
     return state._replace(
         residual=residual,
         energy=jnp.where(close, state.energy, jnp.inf),

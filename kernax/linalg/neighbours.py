@@ -5,15 +5,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernax.device import on_cpu
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile
 from kernax.precision import Array, dot
 
 # Entries in a row of the factor: the row itself and its neighbours.
 GROUP = 16
-
-# Rows whose groups are gathered at a time: on the CPU they stay in cache.
-_BATCH = 32
 
 
 class SparseRoot(eqx.Module):
@@ -74,16 +72,17 @@ def nearest_earlier(system: System) -> Array:
     return lax.map(search, jnp.arange(count, dtype=jnp.int32)).reshape(-1, GROUP)
 
 
-def whiten(system: System, L: Array, members: Array, noise: Array) -> tuple[SparseRoot, Array]:
-    """G with GᵀG ≈ (S K S + diag(noise) − LLᵀ)⁻¹, and G · L, which under `jit` takes over L's memory."""
-    dtype, batch = system.dtype, _BATCH if jax.default_backend() == "cpu" else 256
+def whiten(system: System, L: Array, members: Array, noise: Array, share: Array) -> tuple[SparseRoot, Array]:
+    """G with GᵀG ≈ (share · (S K S − LLᵀ) + diag(noise))⁻¹, and G · L, which under `jit` takes over L's memory."""
+    # On the CPU, the rows gathered for a batch must stay in cache.
+    dtype, batch = system.dtype, 8 if on_cpu() else 256
     last = jnp.arange(GROUP) == GROUP - 1
 
     def row(group: Array, L_group: Array) -> Array:
         used = (group != group[-1]) | last
         X, root = _rows(system.X, group), _rows(system.root_weight, group)
         covariance = root[:, None] * system.kernel.block(X, X, dtype) * root - dot(L_group, L_group.T)
-        covariance = jnp.where(used[:, None] & used, covariance, 0) + jnp.diag(_rows(noise, group))
+        covariance = jnp.where(used[:, None] & used, share * covariance, 0) + jnp.diag(_rows(noise, group))
         values = lax.linalg.triangular_solve(lax.linalg.cholesky(covariance), last.astype(dtype)[None], lower=True)[0]
         # A row whose group rounding made indefinite stands alone.
         alone = last * lax.rsqrt(jnp.maximum(covariance[-1, -1], noise[group[-1]]))

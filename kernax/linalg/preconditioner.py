@@ -16,8 +16,9 @@ from kernax.linalg.system import System
 from kernax.linalg.tiles import transposed
 from kernax.precision import Array, dot
 
-
-_SHARE = 0.1
+# The share of what L leaves that G models. With all of it, G spreads the many eigenvalues of P⁻¹B that L alone gathers
+# at 1, and smooth kernels take four times the steps. With none, rough kernels do.
+_SHARE = 0.05
 
 
 def rounding_level(system: System) -> Array:
@@ -51,7 +52,9 @@ class Preconditioner(eqx.Module):
     def probes(self, active: Array, count: int) -> Array:
         """Columns (N, count) with mean 0 and covariance P, from the same random signs on every call."""
         rank = self.rank
-        signs = jax.random.rademacher(jax.random.key(1), (rank + len(active), count), jnp.int32).astype(self.pivots.dtype)
+        signs = jax.random.rademacher(jax.random.key(1), (rank + len(active), count), jnp.int32).astype(
+            self.pivots.dtype
+        )
         return self.root.solve(dot(self.whitened, signs[:rank]) + signs[rank:] * active[:, None])
 
 

@@ -11,7 +11,7 @@ from kernax.linalg.tile_cache import product_tile_size
 _VECTORS = 12
 
 # Building the preconditioner takes 2·n·rank² operations, so a rank of this times √n costs a fixed number of products.
-_RANK_PER_ROOT_ROW = 11
+_RANK_PER_ROOT_ROW = 12
 
 # The share of the budget that is planned for. The rest is for compiled code and the allocator's slack.
 _PLANNED = 0.85
