@@ -1,0 +1,52 @@
+site_name: kernax
+site_description: Kernel ridge and Gaussian-process regression in JAX, tuned by gradient
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+
+nav:
+  - index.md
+  - estimators.md
+  - kernels.md
+  - tuning.md
+  - solvers.md
+  - distributed.md
+  - precision.md
+  - jax.md
+  - migrating.md
+  - saving.md
+  - benchmarks.md
+  - architecture.md
+  - api.md
+
+exclude_docs: |
+  *.py
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members_order: source
+            merge_init_into_class: true
+            filters: ["!^_"]
