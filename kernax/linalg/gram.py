@@ -20,26 +20,24 @@ def _strips(size: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([*(size * i // count // 16 * 16 for i in range(count)), size]))
 
 
-def whiten(lower: Array, block: Array) -> Array:
-    """lower · blockᵀ, (m, n), for a lower triangular (m, m) matrix and a block (n, m)."""
-    return jnp.vstack([dot(lower[start:stop, :stop], block[:, :stop].T) for start, stop in _strips(len(lower))])
+def as_strips(rows: Array) -> list[Array]:
+    """A matrix (m, n), cut into strips of whole rows."""
+    return [rows[start:stop] for start, stop in _strips(len(rows))]
 
 
-@jax.custom_jvp
-def gram(rows: Array) -> Array:
-    """rows · rowsᵀ, (m, m), for rows (m, n)."""
-    size = len(rows)
-    strips = [dot(rows[start:stop], rows[:stop].T) for start, stop in _strips(size)]
-    if len(strips) == 1:
-        return strips[0]
-    lower = jnp.vstack([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in strips])
-    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T)
+def whiten(lower: Array, block: Array) -> list[Array]:
+    """The strips of lower · blockᵀ, for a lower triangular (m, m) matrix and a block (n, m)."""
+    return [dot(lower[start:stop, :stop], block[:, :stop].T) for start, stop in _strips(len(lower))]
 
 
-@gram.defjvp
-def _gram_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    half = dot(tangents[0], primals[0].T)
-    return gram(*primals), half + half.T
+def gram_blocks(strips: list[Array]) -> list[list[Array]]:
+    """The lower blocks of rows · rowsᵀ, from the strips of `rows`."""
+    return [[dot(left, right.T) for right in strips[: i + 1]] for i, left in enumerate(strips)]
+
+
+def assemble(blocks: list[list[Array]]) -> Array:
+    """A symmetric matrix, from its lower blocks."""
+    return jnp.vstack([jnp.hstack(row + [below[i].T for below in blocks[i + 1 :]]) for i, row in enumerate(blocks)])
 
 
 @jax.custom_jvp
@@ -54,10 +52,8 @@ def inverse_root(matrix: Array) -> Array:
     def tile(i: Array, j: Array) -> Array:
         return lax.dynamic_slice(padded, (i * size, j * size), (size, size), allow_negative_indices=False)
 
-    tiles, _ = cholesky.factorise(tile, count, count, size, matrix.dtype)
-    if count == 1:
-        return jnp.tril(tiles[0].T)[:rows, :rows]
-    return jnp.tril(cholesky.solve_lower(tiles, count, jnp.eye(whole, dtype=matrix.dtype)))[:rows, :rows]
+    factor, _ = cholesky.factorise(tile, count, count, size, matrix.dtype)
+    return jnp.tril(cholesky.solve_lower(factor, count, jnp.eye(whole, dtype=matrix.dtype)))[:rows, :rows]
 
 
 @inverse_root.defjvp

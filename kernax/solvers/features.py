@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernax.kernels import Kernel
-from kernax.linalg.gram import gram, inverse_root
+from kernax.linalg.gram import assemble, gram_blocks, inverse_root
 from kernax.linalg.tiles import padded_size
 from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.base import Folds, Job, Posterior, Solver
@@ -26,6 +26,22 @@ from kernax.solvers.rows import Pass, Rows
 _MOST_PADDED_ROWS = 16384
 
 
+class Columns(NamedTuple):
+    """A = [features, H] at some rows, (n, M). Its products do not copy it."""
+
+    features: Array
+    trend: Array
+
+    def times(self, theta: Array) -> Array:
+        """Aθ, in θ's dtype."""
+        weights, beta = jnp.vsplit(theta, [self.features.shape[1]])
+        return dot(self.features, weights.astype(self.features.dtype)).astype(theta.dtype) + dot(self.trend, beta)
+
+    def sums(self, R: Array) -> Array:
+        """AᵀR, in R's dtype."""
+        return jnp.hstack([dot(R.T.astype(part.dtype), part).astype(R.dtype) for part in self]).T
+
+
 class Design(eqx.Module):
     """The M columns A(x): m features, then the trend's q."""
 
@@ -36,10 +52,9 @@ class Design(eqx.Module):
     def features(self, X: Array) -> Array:
         """(n, m). Its dtype is that of every array with an entry per row and feature."""
 
-    def columns(self, X: Array) -> Array:
-        """A(X), (n, M)."""
-        features = self.features(X)
-        return jnp.hstack([features, self.trend.basis(X, features.dtype)])
+    def columns(self, X: Array) -> Columns:
+        """A(X)."""
+        return Columns(self.features(X), self.trend.basis(X, X.dtype))
 
     def unpenalised(self, dtype: Any) -> Array:
         """(q,): 1 for each column of H, but 0 for a column of zeros, which the penalty then holds at 0."""
@@ -55,8 +70,8 @@ class Basis(eqx.Module):
     lam: Array
 
     @abc.abstractmethod
-    def rows(self, X: Array) -> tuple[Array, Array]:
-        """(A(X) P)ᵀ, (M, n), at training rows, and the prior variance (n,) that the features leave out there."""
+    def strips(self, X: Array) -> tuple[list[Array], Array]:
+        """Strips of (A(X) P)ᵀ, (M, n), at training rows, and the prior variance (n,) that the features leave out."""
 
     @abc.abstractmethod
     def penalty(self) -> Array:
@@ -69,6 +84,10 @@ class Basis(eqx.Module):
     @abc.abstractmethod
     def reduce(self, sums: Array) -> Array:
         """Pᵀ · sums, where sums = A(X)ᵀ R at training rows."""
+
+    def descent(self, u: Array, slope: Array) -> Array:
+        """b − (G + λΠ) u, from the `Misfit`'s slope at u."""
+        return self.reduce(slope) - self.lam * dot(self.penalty(), u)
 
     def log_volume(self) -> Array:
         """log |det P|, from coordinates in which the penalty of the features is the identity."""
@@ -101,39 +120,41 @@ class Misfit(NamedTuple):
 
 def moments(basis: Basis, chunk: Rows) -> tuple[tuple, None]:
     """A chunk's share of G, b and `left_out`."""
-    rows, left_out = basis.rows(chunk.X)
-    root = safe_sqrt(chunk.weight)
-    rows, Y = rows * root.astype(rows.dtype), (chunk.y - basis.design.trend.offset) * root[:, None]
-    sums = gram(rows), dot(rows, Y.astype(rows.dtype)), jnp.sum(chunk.weight * left_out)
-    return tuple(part.astype(root.dtype) for part in sums), None
+    strips, left_out = basis.strips(chunk.X)
+    root, dtype = safe_sqrt(chunk.weight), strips[0].dtype
+    strips = [strip * root.astype(dtype) for strip in strips]
+    Y = ((chunk.y - basis.design.trend.offset) * root[:, None]).astype(dtype)
+    sums = gram_blocks(strips), jnp.vstack([dot(strip, Y) for strip in strips]), jnp.sum(chunk.weight * left_out)
+    return jax.tree.map(lambda part: part.astype(root.dtype), sums), None
 
 
 @jax.jit
 def solve_normal(basis: Basis, sums: tuple) -> Normal:
     """Solve, given the sums of `moments`."""
-    matrix = sums[0] + basis.lam * basis.penalty()
+    matrix = assemble(sums[0]) + basis.lam * basis.penalty()
     root = inverse_root(matrix)
     condition = lax.stop_gradient(jnp.max(jnp.diagonal(matrix) * jnp.sum(root**2, axis=0)))
     return Normal(dot(dot(root, sums[1]).T, root).T, root, condition, sums[2])
 
 
-def residuals(design: Design, theta: Array, chunk: Rows) -> tuple[Misfit, Array]:
+def residuals(design: Design, columns: Columns, theta: Array, chunk: Rows) -> tuple[Misfit, Array]:
     """A chunk's share of the `Misfit`, and its S²r."""
-    columns, Y, weight = design.columns(chunk.X), chunk.y - design.trend.offset, chunk.weight[:, None]
-    residual = Y - dot(columns, theta.astype(columns.dtype)).astype(Y.dtype)
+    Y, weight = chunk.y - design.trend.offset, chunk.weight[:, None]
+    residual = Y - columns.times(theta)
     weighted = weight * residual
-    slope = dot(weighted.T.astype(columns.dtype), columns).T.astype(Y.dtype)
+    slope = columns.sums(weighted)
     return Misfit(slope, jnp.sum(weighted * residual, axis=0), jnp.sum(weight * Y**2, axis=0)), weighted
 
 
 def misfit(shared: tuple[Design, Array], chunk: Rows) -> tuple[Misfit, None]:
     """A chunk's share of the `Misfit` of (design, θ)."""
-    return residuals(*shared, chunk)[0], None
+    design, theta = shared
+    return residuals(design, design.columns(chunk.X), theta, chunk)[0], None
 
 
 def _excess(basis: Basis, normal: Normal, sums: Misfit) -> Array:
     """How far the minimised sum of squares lies above its true minimum, (t,)."""
-    slope = basis.reduce(sums.slope) - basis.lam * dot(basis.penalty(), normal.u)
+    slope = basis.descent(normal.u, sums.slope)
     return lax.stop_gradient(jnp.sum(dot(normal.root, slope) ** 2, axis=0))
 
 
@@ -167,8 +188,7 @@ class FeaturePosterior(Posterior):
         return len(self.theta)
 
     def mean(self, Z: Array) -> Array:
-        columns = self.design.columns(Z)
-        signal = dot(columns, self.theta.astype(columns.dtype))
+        signal = self.design.columns(Z).times(self.theta)
         return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)
 
     def quadratic(self, y: Array) -> Array:
@@ -176,14 +196,14 @@ class FeaturePosterior(Posterior):
 
     def deviations(self, Z: Array) -> Array:
         """A(Z) · spread."""
-        columns = self.design.columns(Z)
-        return dot(columns, self.spread.astype(columns.dtype)).astype(self.dtype)
+        return self.design.columns(Z).times(self.spread).astype(self.dtype)
 
     def variance(self, cache: Any, Z: Array) -> Array:
         return jnp.sum(self.deviations(Z) ** 2, axis=1)
 
     def covariance(self, cache: Any, Z: Array) -> Array:
-        return gram(self.deviations(Z))
+        deviations = self.deviations(Z)
+        return dot(deviations, deviations.T)
 
 
 class FeatureSolver(Solver):
@@ -290,7 +310,8 @@ def _faithful(basis: Basis, normal: Normal, problem: Problem) -> Array:
 def _influences(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]:
     """Sr, and U = SAPRᵀ, for which UUᵀ maps Sy to its fit."""
     (basis, normal), root = shared, safe_sqrt(chunk.weight)[:, None]
-    rows, left_out = basis.rows(chunk.X)
+    strips, left_out = basis.strips(chunk.X)
+    rows = jnp.vstack(strips)
     fitted, influence = (dot(left.astype(rows.dtype), rows).T.astype(root.dtype) for left in (normal.u.T, normal.root))
     return None, (root * (chunk.y - basis.design.trend.offset - fitted), root * influence, left_out)
 

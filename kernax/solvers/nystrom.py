@@ -1,9 +1,11 @@
 """The Nyström approximation."""
 
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -11,12 +13,11 @@ from kernax.checks import as_inputs
 from kernax.device import on_cpu
 from kernax.kernels import Kernel
 from kernax.kernels.matrices import symmetric_matrix
-from kernax.linalg.gram import gram
 from kernax.linalg.mesh import device_count, mesh_field
 from kernax.linalg.tiles import padded_size
 from kernax.parameters import replace, show
-from kernax.precision import Array, concrete, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
+from kernax.precision import Array, concrete, dot, namespace, to_numpy, transforming, widest
+from kernax.solvers.base import Job, Posterior, Report, Solution, Solver, SolverError
 from kernax.solvers.factor import nan_unless, residual_limit
 from kernax.solvers.features import (
     FeaturePosterior,
@@ -30,7 +31,16 @@ from kernax.solvers.features import (
     solve_normal,
     spread,
 )
-from kernax.solvers.nystrom_basis import CenterBasis, CenterFeatures, center_basis, draw_rows, prior_variance, whitening
+from kernax.solvers.nystrom_basis import (
+    CenterBasis,
+    CenterFeatures,
+    center_basis,
+    draw_rows,
+    expand,
+    prior_variance,
+    whitening,
+)
+from kernax.solvers.nystrom_iteration import iterate
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Pass
 
@@ -48,9 +58,14 @@ class NystromPosterior(FeaturePosterior):
 
     def covariance(self, cache: Array, Z: Array) -> Array:
         prior = symmetric_matrix(self.design.kernel, Z, np.dtype(self.dtype))
-        return super().covariance(cache, Z) + prior - gram(self.design.whitened(cache, Z)[0].T)
+        whitened = jnp.vstack(self.design.whitened(cache, Z)[0])
+        return super().covariance(cache, Z) + prior - dot(whitened.T, whitened)
 
     def build_cache(self) -> Array:
+        if self.spread is None:
+            raise ValueError(
+                "This fit has no variances: it was made with Nystrom(variances=False). Fit again without it."
+            )
         return whitening(self.design)
 
     def coefficients(self, rows: int) -> Array:
@@ -68,6 +83,8 @@ class Nystrom(FeatureSolver):
         centers: A count, drawn from the rows of positive weight in a fixed way, or the points (m, d). Points may
             repeat, and `tune` moves them, at the path `solver.centers`.
         mesh: A `jax.sharding.Mesh` whose devices share the rows.
+        variances: Whether the fit can give variances, covariances and samples. They need an m × m Gram matrix, which
+            cannot be made once the rows are gone. Without them a large fit iterates instead, at nm operations a step.
 
     Example:
         >>> import kernax as kx
@@ -78,9 +95,10 @@ class Nystrom(FeatureSolver):
     centers: Array = eqx.field(metadata={"domain": "real"})
     count: int | None = eqx.field(static=True)
     mesh: Mesh | None = mesh_field()
+    variances: bool = eqx.field(static=True)
 
-    def __init__(self, centers: Any, mesh: Mesh | None = None):
-        self.mesh = mesh
+    def __init__(self, centers: Any, mesh: Mesh | None = None, *, variances: bool = True):
+        self.mesh, self.variances = mesh, bool(variances)
         if not np.isscalar(centers) and getattr(centers, "ndim", 1):
             points = as_inputs(centers, "centers")
             self.centers, self.count = points if concrete(points) is None else np.array(points, np.float64), None
@@ -96,7 +114,10 @@ class Nystrom(FeatureSolver):
         super().select(problem, job)
         if self.count is None:
             return self
-        return replace(self, centers=draw_rows(problem.data, self.count), count=None)
+        index = draw_rows(problem.data, self.count)
+        return replace(
+            self, centers=namespace(index, problem.data.X).asarray(problem.data.X)[index].astype(widest()), count=None
+        )
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         return self.count or len(self.centers)
@@ -105,14 +126,15 @@ class Nystrom(FeatureSolver):
         return min(self.count, len(problem.data.X)) if self.count else super().width(problem)
 
     def chunk_rows(self, problem: Problem) -> int:
-        return 2048 if on_cpu() else 16384
+        return 1024 if on_cpu() else 16384
 
     def remedy(self) -> str:
         return "Use fewer centres: memory grows as their square."
 
     def total(self, visit: Any, shared: Any, problem: Problem) -> Any:
-        share = -(-len(problem.data.X) // device_count(self.mesh))
-        size = min(padded_size(share), self.chunk_rows(problem))
+        # Passes that only multiply by vectors are quickest on blocks that stay in the processor's cache.
+        most = self.chunk_rows(problem) // (2 if visit is not moments and on_cpu() else 1)
+        size = min(padded_size(-(-len(problem.data.X) // device_count(self.mesh))), most)
         return Pass(visit, size, mesh=self.mesh).over(problem.data.arrays, shared)[0]
 
     def basis(self, problem: Problem) -> CenterBasis:
@@ -121,33 +143,45 @@ class Nystrom(FeatureSolver):
 
     def fit(self, problem: Problem) -> Solution:
         basis = self.basis(problem)
-        sums = self.total(moments, basis, problem)
+        if not self.variances and not transforming() and (found := iterate(self, basis, problem)):
+            normal, sums, passes = found
+            posterior, cache, report = self._conclude(basis, normal, sums, problem, np.inf)
+            return posterior, cache, replace(report, iterations=passes)
+        equations = self.total(moments, basis, problem)
         for factor in _JITTER_FACTORS:
             basis = basis.raised(factor)
-            normal = solve_normal(basis, sums)
-            theta = _expand(basis, normal.u)
-            posterior, report = _finish(basis, normal, self.total(misfit, (basis.design, theta), problem), problem.lam)
-            if transforming():
-                return posterior, basis.whitening, report
-            if (report := to_numpy(report)).ok:
-                note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
-                return posterior, basis.whitening, replace(report, note=note if report.jitter else "")
+            normal = solve_normal(basis, equations)
+            sums = self.total(misfit, (basis.design, expand(basis, normal.u)), problem)
+            solution = self._conclude(basis, normal, sums, problem, residual_limit(problem.dtype))
+            if transforming() or solution[2].ok:
+                return solution
         raise SolverError(
             f"Nystrom failed at lam={problem.lam}: the kernel is not finite at X or at the centres, or is not positive "
             "semi-definite. Raise lam, or check the kernel with kernax.testing.check_kernel."
         )
 
+    def _conclude(self, basis: CenterBasis, normal: Normal, sums: Misfit, problem: Problem, limit: float) -> Solution:
+        posterior, report = _finish(basis, normal, sums, problem.lam, limit, self.variances)
+        if not transforming() and (report := to_numpy(report)).jitter > 0:
+            note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
+            report = replace(report, note=note)
+        return posterior, basis.whitening if self.variances else None, report
+
     def __repr__(self) -> str:
-        return f"Nystrom({self.count or show(self.centers)}{'' if self.mesh is None else f', mesh={self.mesh}'})"
+        options = ("" if self.mesh is None else f", mesh={self.mesh}") + ("" if self.variances else ", variances=False")
+        return f"Nystrom({self.count or show(self.centers)}{options})"
 
 
-_expand = jax.jit(CenterBasis.expand)
-
-
-@jax.jit
-def _finish(basis: CenterBasis, normal: Normal, sums: Misfit, lam: Array) -> tuple[NystromPosterior, Report]:
+@partial(jax.jit, static_argnums=5)
+def _finish(
+    basis: CenterBasis, normal: Normal, sums: Misfit, lam: Array, limit: float, variances: bool
+) -> tuple[Posterior, Report]:
     error = relative_error(basis, normal, sums)
-    ok = error <= residual_limit(basis.design.dtype)
-    solution = nan_unless(ok, (basis.expand(normal.u), spread(basis, normal), least_quadratic(basis, normal.u, sums)))
+    ok = error <= limit
+    solution = (
+        basis.expand(normal.u),
+        spread(basis, normal) if variances else None,
+        least_quadratic(basis, normal.u, sums),
+    )
     report = Report("Nystrom", ok, error, basis.rank, jax.lax.stop_gradient(basis.lam - lam))
-    return NystromPosterior(basis.design, *solution, basis.design.dtype), report
+    return NystromPosterior(basis.design, *nan_unless(ok, solution), basis.design.dtype), report

@@ -8,7 +8,7 @@ from jax import lax
 
 from kernax.linalg.gram import inverse_root, whiten
 from kernax.parameters import replace
-from kernax.precision import Array, concrete, dot, namespace, widest
+from kernax.precision import Array, concrete, dot, namespace
 from kernax.solvers.features import Basis, Design
 from kernax.solvers.problem import Data
 from kernax.solvers.rows import Rows
@@ -29,10 +29,11 @@ class CenterFeatures(Design):
     def features(self, X: Array) -> Array:
         return self.kernel.block(X, self.centers, np.dtype(self.dtype))
 
-    def whitened(self, whitening: Array, X: Array) -> tuple[Array, Array]:
-        """L⁻¹k(C, X), (m, n), whose Gram matrix is Q, and the diagonal of K − Q."""
-        rows = whiten(whitening.astype(self.dtype), self.features(X))
-        return rows, jnp.maximum(self.kernel.diagonal(X, rows.dtype) - jnp.sum(rows**2, axis=0), 0)
+    def whitened(self, whitening: Array, X: Array) -> tuple[list[Array], Array]:
+        """The strips of L⁻¹k(C, X), (m, n), whose Gram matrix is Q, and the diagonal of K − Q."""
+        strips = whiten(whitening.astype(self.dtype), self.features(X))
+        captured = sum(dot(jnp.ones(len(strip), strip.dtype), strip**2) for strip in strips)
+        return strips, jnp.maximum(self.kernel.diagonal(X, np.dtype(self.dtype)) - captured, 0)
 
     def jitter(self) -> float:
         """The relative amount added to the diagonal of k(C, C)."""
@@ -62,9 +63,9 @@ class CenterBasis(Basis):
     least_lam: Array
     rank: Array
 
-    def rows(self, X: Array) -> tuple[Array, Array]:
-        features, left_out = self.design.whitened(self.whitening, X)
-        return jnp.vstack([features, self.design.trend.basis(X, features.dtype).T]), left_out
+    def strips(self, X: Array) -> tuple[list[Array], Array]:
+        strips, left_out = self.design.whitened(self.whitening, X)
+        return [*strips, self.design.trend.basis(X, left_out.dtype).T], left_out
 
     def penalty(self) -> Array:
         ones = jnp.ones_like(self.whitening[0])
@@ -78,13 +79,12 @@ class CenterBasis(Basis):
         features, trend = jnp.vsplit(sums, [len(self.whitening)])
         return jnp.vstack([dot(self.whitening, features), trend])
 
-    @jax.jit
-    def _raised_lam(self, factor: float) -> Array:
-        return jnp.maximum(self.lam, factor * self.least_lam)
-
     def raised(self, factor: float) -> "CenterBasis":
         """With λ at least `factor` times the least."""
-        return self if factor == 1 else replace(self, lam=self._raised_lam(factor))
+        return self if factor == 1 else replace(self, lam=np.maximum(self.lam, factor * np.asarray(self.least_lam)))
+
+
+expand = jax.jit(CenterBasis.expand)
 
 
 def prior_variance(design: CenterFeatures, chunk: Rows) -> tuple[Array, None]:
@@ -108,12 +108,11 @@ def _limits(design: CenterFeatures, whitening: Array, lam: Array, trace: Array) 
 
 
 def draw_rows(data: Data, count: int) -> Array:
-    """One row from each of `count` equal runs of the rows of positive weight. The draw is always the same."""
+    """The number of one row from each of `count` equal runs of the rows of positive weight. It never varies."""
     weight = concrete(data.weight)
     if weight is None:
         seen = jnp.cumsum(data.weight > 0)
-        index = jnp.searchsorted(seen, _ranks(seen[-1], min(count, len(seen))), side="right")
-        return jnp.asarray(data.X, widest())[index]
+        return jnp.searchsorted(seen, _ranks(seen[-1], min(count, len(seen))), side="right")
     starts = range(0, len(weight), _SCAN_ROWS)
     before = np.cumsum([0, *(np.count_nonzero(weight[start : start + _SCAN_ROWS]) for start in starts)])
     ranks = np.split(drawn := _ranks(before[-1], min(count, before[-1])), np.searchsorted(drawn, before[1:-1]))
@@ -121,7 +120,7 @@ def draw_rows(data: Data, count: int) -> Array:
         start + np.flatnonzero(weight[start : start + _SCAN_ROWS])[rank - skipped]
         for start, skipped, rank in zip(starts, before, ranks, strict=False)
     ]
-    return data.X[np.concatenate(index)].astype(widest())
+    return np.concatenate(index)
 
 
 def _ranks(total: Array, count: int) -> Array:

@@ -149,8 +149,9 @@ def _coefficients(basis: PlainBasis, normal: Normal) -> tuple[Design, Array, Arr
 
 def _dual_coefficients(shared: tuple[Design, Array, Array, Array], chunk: Rows) -> tuple[Misfit, Array]:
     design, theta, factor, shortest = shared
-    sums, weighted = residuals(design, theta, chunk)
-    return sums, factor * weighted + chunk.weight[:, None] * dot(design.columns(chunk.X), shortest)
+    columns = design.columns(chunk.X)
+    sums, weighted = residuals(design, columns, theta, chunk)
+    return sums, factor * weighted + chunk.weight[:, None] * columns.times(shortest)
 
 
 @partial(jax.jit, static_argnums=3)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import qr, solve_triangular
 
+from kernax.linalg.gram import as_strips
 from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.features import Basis, Design
 from kernax.solvers.problem import Problem
@@ -42,8 +43,8 @@ class PlainBasis(Basis):
 
     present: Array
 
-    def rows(self, X: Array) -> tuple[Array, Array]:
-        return self.design.columns(X).T, jnp.zeros(len(X), X.dtype)
+    def strips(self, X: Array) -> tuple[list[Array], Array]:
+        return as_strips(jnp.hstack(self.design.columns(X)).T), jnp.zeros(len(X), X.dtype)
 
     def penalised(self) -> Array:
         """The penalty's diagonal before any change of basis, (M,)."""
@@ -76,10 +77,10 @@ class WhiteBasis(PlainBasis):
     null: Array
     null_slope: Array
 
-    def rows(self, X: Array) -> tuple[Array, Array]:
-        rows = dot(self.matrix.T, self.design.columns(X).T)
+    def strips(self, X: Array) -> tuple[list[Array], Array]:
+        rows = dot(self.matrix.T, jnp.hstack(self.design.columns(X)).T)
         zero = self.null_slope * (rows - lax.stop_gradient(rows))
-        return jnp.where(self.null[:, None], zero, rows), jnp.zeros(len(X), X.dtype)
+        return as_strips(jnp.where(self.null[:, None], zero, rows)), jnp.zeros(len(X), X.dtype)
 
     def penalty(self) -> Array:
         return dot(self.matrix.T * self.penalised(), self.matrix)
@@ -108,7 +109,7 @@ def plain_basis(problem: Problem, row: Array) -> PlainBasis:
 
 def triangle(design: Design, chunk: Rows) -> tuple[Array, None]:
     """R, (M, M), with RᵀR = AᵀS²A over a chunk. Unlike that product, it does not square the condition number."""
-    columns = design.columns(chunk.X) * safe_sqrt(chunk.weight)[:, None]
+    columns = jnp.hstack(design.columns(chunk.X)) * safe_sqrt(chunk.weight)[:, None]
     short = max(columns.shape[1] - len(columns), 0)
     return join_triangles(columns, jnp.zeros((short, columns.shape[1]), columns.dtype)), None
 

@@ -16,10 +16,10 @@ from kernax.linalg.tiles import pad_rows, put, split_rows, take
 from kernax.precision import Array, transforming, widest
 
 # The host hands over up to this many chunks a call, since each call allocates its working memory afresh.
-_BATCH_CHUNKS = 16
+_BATCH_CHUNKS = 32
 _BATCH_ENTRIES = 1 << 19
 
-_QUIET_SECONDS = 5
+QUIET_SECONDS = 5
 
 
 class Rows(NamedTuple):
@@ -61,7 +61,7 @@ class Pass(NamedTuple):
 
     def _feed(self, rows: Rows, shared: Any, step: int) -> tuple[Any, Any]:
         count, summary, per_row = len(rows.X), None, None
-        with tqdm(total=count, desc="Fitting", unit=" rows", unit_scale=True, delay=_QUIET_SECONDS, leave=False) as bar:
+        with tqdm(total=count, desc="Fitting", unit=" rows", unit_scale=True, delay=QUIET_SECONDS, leave=False) as bar:
             for start in range(0, count, step):
                 stop = min(start + step, count)
                 batch = Rows(*(array[start:stop] for array in rows)).padded(step)
