@@ -26,6 +26,8 @@ class Decoder:
                 return [self.decode(item) for item in node]
             case {"tuple": list(items)}:
                 return tuple(self.decode(items))
+            case {"set": list(items)}:
+                return set(self.decode(items))
             case {"dict": list(pairs)}:
                 return dict(self.decode(pairs))
             case {"float": "nan" | "inf" | "-inf" as text}:

@@ -71,9 +71,9 @@ class Encoder:
             return value
         if type(value) is float:
             return value if math.isfinite(value) else {"float": str(value)}
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple, set):
             items = [self.encode(item, f"{path}.{index}") for index, item in enumerate(value)]
-            return items if type(value) is list else {"tuple": items}
+            return items if type(value) is list else {type(value).__name__: items}
         if type(value) is dict:
             return {"dict": [[self.encode(k, path), self.encode(item, f"{path}.{k}")] for k, item in value.items()]}
         if isinstance(value, np.dtype):
@@ -114,6 +114,8 @@ class Encoder:
         names = declared_fields(cls)
         fields = dict(vars(value)) if names is None else {field: getattr(value, field) for field in names}
         if name is not None:
+            # scikit-learn keeps its own passing state, such as metadata requests, in private attributes.
+            fields = {field: item for field, item in fields.items() if not field.startswith("_")}
             fields |= dict.fromkeys(fields.keys() & DROPPED)
         return {
             "class": name or {"custom": self._name(cls)},

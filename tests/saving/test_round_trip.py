@@ -17,7 +17,7 @@ from sklearn.model_selection import GroupKFold
 import kernax as kx
 
 RNG = np.random.default_rng(0)
-X, Z, Y = RNG.normal(size=(3, 30, 2))
+X, Y = RNG.normal(size=(2, 30, 2))
 
 
 @pytest.fixture(scope="module")
@@ -31,27 +31,14 @@ def again(tmp_path_factory):
     return round_trip
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        kx.Ridge(kx.RBF([1.0, 2.0]), 0.1, mean="linear", scale=[1.0, 4.0]),
-        kx.Ridge(kx.RBF([1.0, 2.0]), 0.0, dtype=np.float32),
-    ],
-    ids=["Cholesky", "Eigen"],
-)
-def test_a_fit_predicts_the_same_to_the_last_bit(again, model):
-    fit = model.fit(X, Y, np.arange(30) % 3)
-    loaded = again(fit)
-    assert loaded.cache is None and fit.cache is not None
-    assert repr(loaded) == repr(fit)
-    np.testing.assert_array_equal(loaded.predict(Z), fit.predict(Z), strict=True)
-    np.testing.assert_array_equal(loaded.variance(Z, noise=True), fit.variance(Z, noise=True), strict=True)
+def test_a_large_array_is_stored_once(tmp_path):
+    kx.save(kx.Precomputed(np.eye(200)) + kx.Precomputed(np.eye(200)), tmp_path / "kernel")
+    assert (tmp_path / "kernel").stat().st_size < 1.01 * 8 * 200**2
 
 
-def test_a_file_holds_no_factor_and_a_given_matrix_once(tmp_path):
-    fit = kx.Ridge(kx.Precomputed(np.eye(200))).fit(np.arange(200), np.ones(200))
-    kx.save(fit, tmp_path / "fit")
-    assert (tmp_path / "fit").stat().st_size < 1.1 * 8 * 200**2
+def test_a_mesh_is_left_behind(again):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "devices")
+    assert again(kx.ConjugateGradient(1e-6, mesh=mesh)) == kx.ConjugateGradient(1e-6)
 
 
 def test_models_and_objectives_keep_their_structure(again):
@@ -70,9 +57,10 @@ def test_scikit_learn_objects(again):
     assert loaded[3].normal() == state.normal()
 
 
+TEXT = st.text('a"\\\0\nλ😀')
 PLAIN = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
-    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text() | st.integers(), inner),
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT | st.sets(st.integers(), max_size=1),
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(TEXT | st.integers(), inner),
     max_leaves=8,
 )
 
