@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from kernax.precision import Array, dot
 
 # Columns whose differences are fused into one pass over the tile.
-_FUSED_COLUMNS = 8
+_FUSED_COLUMNS = 16
 
 # Up to this many columns, differences are as fast as a matrix product.
 _FEW_COLUMNS = 2

@@ -61,7 +61,7 @@ class Loss(eqx.Module):
 
     def tolerance_factor(self) -> float:
         """How far to widen the tuner's tolerance: here, to a fixed share of a mean loss."""
-        return max(1.0, len(self.problem.data.X) / 200)
+        return max(1.0, len(self.problem.data.X) / 100)
 
 
 class Objective(Module):

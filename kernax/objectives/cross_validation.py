@@ -101,8 +101,12 @@ class KFold(Objective):
     groups: tuple | None = eqx.field(default=None, static=True, converter=lambda groups: _as_labels(groups))
     score: Score = score_field()
 
+    @property
+    def _is_splitter(self) -> bool:
+        return hasattr(self.k, "split") and not isinstance(self.k, str | bytes)
+
     def __check_init__(self) -> None:
-        if not (self.k is None or hasattr(self.k, "split") or (isinstance(self.k, int | np.integer) and self.k >= 2)):
+        if not (self.k is None or self._is_splitter or (isinstance(self.k, int | np.integer) and self.k >= 2)):
             raise ValueError(f"k must be an integer of at least 2 or a scikit-learn splitter, got {self.k!r}.")
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
@@ -115,6 +119,8 @@ class KFold(Objective):
         return self if self.groups is None else replace(self, groups=tuple(self.groups[row] for row in index))
 
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+        if self.groups is None and not self._is_splitter:
+            return super().rows_to_hold_out(data, count, rng)
         # Whole folds, so that no group is on both sides.
         folds = self.folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
         folds = [folds[index] for index in rng.permutation(len(folds))]
@@ -126,7 +132,7 @@ class KFold(Objective):
         rows = len(data.X)
         if self.groups is not None and len(self.groups) != rows:
             raise ValueError(f"groups has {len(self.groups)} labels, but X has {rows} rows.")
-        if hasattr(self.k, "split"):
+        if self._is_splitter:
             return _split(self.k, rows, concrete(data.y.reshape(rows, *output_shape)), self.groups)
         labels = np.arange(rows) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
         units = labels.max() + 1

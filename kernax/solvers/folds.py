@@ -43,16 +43,23 @@ def solve_folds(
     folds: Folds, blocks: Any, left: Array, right: Array, alpha: Array, active: Array
 ) -> tuple[Array, Array]:
     """Residuals (N, t) and variances (N,), where P[f, f] = blocks[f] − left[f] · right[f]ᵀ."""
+    # Where a fold alone determines part of the trend, P[f, f] cancels to rounding, and the result is NaN.
+    rounding = jnp.finfo(alpha.dtype).eps ** 0.6 if left.shape[1] else 0
     if folds is None:
-        variance = 1 / jnp.where(active, blocks - jnp.sum(left * right, axis=1), 1)
+        precision = blocks - jnp.sum(left * right, axis=1)
+        precision = jnp.where(jnp.abs(precision) > rounding * jnp.abs(blocks), precision, jnp.nan)
+        variance = 1 / jnp.where(active, precision, 1)
         return alpha * variance[:, None], variance
     residual, variance = jnp.zeros_like(alpha), jnp.ones_like(alpha[:, 0])
     for index, block in zip(folds, blocks, strict=True):
         used = gather(active, index)
+        before = jnp.where(used, jnp.diagonal(block, axis1=1, axis2=2), 0)
         block = block - dot(gather(left, index), gather(right, index).mT)
         block = jnp.where(used[:, :, None] & used[:, None, :], block, jnp.eye(index.shape[1], dtype=block.dtype))
         with full_precision():
             covariance = jnp.linalg.inv(block)
+        cancelled = rounding * jnp.abs(jnp.diagonal(covariance, axis1=1, axis2=2) * before) > 1
+        covariance = jnp.where(cancelled[:, :, None], jnp.nan, covariance)
         residual = scatter(residual, index, dot(covariance, gather(alpha, index)))
         variance = scatter(variance, index, jnp.diagonal(covariance, axis1=1, axis2=2))
     return residual, variance

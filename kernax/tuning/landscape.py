@@ -20,7 +20,7 @@ from kernax.tuning.space import Space
 
 
 class Point(NamedTuple):
-    """One evaluation. `value`, `gradient` and `curvature` are in nats and include the priors; `loss` is the objective's.
+    """One evaluation. `value`, `gradient` and `curvature` are in nats, with priors; `loss` is the objective's.
 
     A failed evaluation has an infinite `value`. `lam` includes the floor.
     """

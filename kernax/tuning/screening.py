@@ -135,12 +135,15 @@ def propose(
     favoured, runners = runners[:2], [runner for runner in runners if np.isfinite(runner.point.value)]
     if not runners:
         return None
+    lowest = np.inf
     for steps, share in _CHEAP_ROUNDS if rows <= _CHEAP_ROWS else _ROUNDS:
         for runner in runners:
             runner.advance(steps)
+            if runner.point.value < lowest:
+                lowest = runner.point.value
+                note(runner, count)
         # Near ties go to the user's values, whose terms mean what the user meant.
         runners.sort(key=lambda runner: runner.point.value - (runner is favoured[0]) * 2 * _SUBSET_TOL)
-        note(runners[0], count)
         kept = int(np.ceil(share * len(runners))) or 1
         runners = runners[:kept] + [r for r in runners[kept:] if steps == 0 and any(r is f for f in favoured)]
     winner = runners[0]

@@ -140,6 +140,8 @@ def _matching(pattern: str, leaves: list[Parameter], argument: str) -> list[str]
 
 
 def _by_path(settings: Mapping, leaves: list[Parameter], argument: str) -> dict[str, list]:
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"{argument} must be a dict from path patterns, such as 'lam', got {settings!r}.")
     found: dict[str, list] = {leaf.path: [] for leaf in leaves}
     for pattern, setting in settings.items():
         if argument == "priors" and not callable(setting):

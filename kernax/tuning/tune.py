@@ -51,7 +51,7 @@ def tune(
     """Minimise `objective(model, X, y)` over λ and every kernel parameter.
 
     Parameters are named by path, such as `lam` or `kernel.terms.0.lengthscale`; `*` in a pattern matches anything.
-    An exact 0 stays 0. After an objective that scores predictions only, `scale` is set so that error bars fit the errors.
+    An exact 0 stays 0. After an objective that scores predictions only, `scale` is set to calibrate error bars.
 
     Args:
         model: Gives the structure, and values that compete with data-driven starts.
