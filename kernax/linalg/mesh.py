@@ -9,7 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _AXIS = "devices"
 
@@ -47,6 +47,11 @@ def keep_on_devices(function: Callable[[Any, Any], Any], mesh: Mesh | None, shar
     if mesh is None:
         return function(shared, split)
     return _on_devices(function, mesh, PartitionSpec(_AXIS))(shared, split)
+
+
+def on_every_device(tree: Any, mesh: Mesh | None) -> Any:
+    """Under `jit`, have every device compute and keep `tree`, so that later calls need not send it."""
+    return tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 def _on_devices(function: Callable, mesh: Mesh, result: PartitionSpec) -> Callable:

@@ -14,7 +14,7 @@ _VECTORS = 12
 _RANK_PER_ROOT_ROW = 12
 
 # The share of the budget that is planned for. The rest is for compiled code and the allocator's slack.
-_PLANNED = 0.85
+_PLANNED = 0.75
 
 
 @dataclasses.dataclass(frozen=True)

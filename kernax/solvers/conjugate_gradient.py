@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from kernax.device import TooLargeError, free_memory, on_cpu
 from kernax.kernels.base import positive_integer
 from kernax.linalg.conjugate_gradient import Goal, Progress
-from kernax.linalg.mesh import mesh_field
+from kernax.linalg.mesh import mesh_field, on_every_device
 from kernax.linalg.preconditioner import precondition
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import product_rows
@@ -61,6 +61,7 @@ class ConjugateGradient(DualSolver):
     progress: bool = eqx.field(default=True, static=True, converter=bool)
 
     exact_evidence: ClassVar[bool] = False
+    iterates: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if not 0 < self.tol < 1:
@@ -98,7 +99,7 @@ class ConjugateGradient(DualSolver):
     def factorise(self, system: System, columns: int = 1) -> IterativeFactor:
         """The preconditioner, of a size that leaves room for `columns` right-hand sides."""
         budget = self._budget(system.X)
-        system, preconditioner = _prepare(system, budget.rank(columns))
+        system, preconditioner = _prepare(system, budget.rank(columns), self.mesh)
         return IterativeFactor(system, preconditioner, budget, self.tol, self.max_iterations, self.progress, self.mesh)
 
     def fit(self, problem: Problem) -> Solution:
@@ -118,13 +119,13 @@ class ConjugateGradient(DualSolver):
 def _usable_memory(mesh: Mesh | None) -> float:
     """Most of a device's free memory, rounded so that compiled programs are reused while it wanders."""
     sharing = len(mesh.local_devices) if mesh is not None and on_cpu() else 1
-    return 2 ** (math.floor(2 * math.log2(0.8 * max(free_memory(), 1) / sharing)) / 2)
+    return 2 ** (math.floor(2 * math.log2(0.95 * max(free_memory(), 1) / sharing)) / 2)
 
 
-@partial(jax.jit, static_argnums=1)
-def _prepare(system: System, rank: int) -> tuple:
+@partial(jax.jit, static_argnums=(1, 2))
+def _prepare(system: System, rank: int, mesh: Mesh | None) -> tuple:
     system = widened(jax.lax.stop_gradient(system))
-    return system, precondition(system, rank)
+    return on_every_device((system, precondition(system, rank)), mesh)
 
 
 @jax.jit

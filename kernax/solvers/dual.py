@@ -6,7 +6,7 @@ then pulled back through the kernel one tile at a time.
 
 import abc
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -70,6 +70,10 @@ class DualPosterior(Posterior):
     def size(self) -> int:
         return len(self.system.X)
 
+    @property
+    def iterates(self) -> bool:
+        return self.solver.iterates
+
     def mean(self, Z: Array) -> Array:
         system = self.system
         signal = multiply(system.kernel, Z, system.X, system.root_weight[:, None] * self.solution.alpha)
@@ -83,11 +87,11 @@ class DualPosterior(Posterior):
 
     def covariance(self, cache: Factor, Z: Array) -> Array:
         R, prior, from_trend = _variance_terms(self, Z, True)
-        result = prior - cache.explained_covariance(self.system, R, jnp.diagonal(prior)) + from_trend
-        return nan_unless(cache.sound(), (result + result.T) / 2)
+        explained = cache.explained_covariance(self.system, R, jnp.diagonal(prior))
+        return _covariance(cache.sound(), prior, explained, from_trend)
 
     def build_cache(self) -> Factor:
-        return factor_of(self.solver, self.system)
+        return self.solver.factorise(self.system) if self.iterates else _factorise(self.solver, self.system)
 
     def coefficients(self, rows: int) -> Array:
         return (self.system.root_weight[:, None] * self.solution.alpha)[:rows]
@@ -111,8 +115,17 @@ def _variance(sound: Array, prior: Array, explained: Array, from_trend: Array) -
     return nan_unless(sound, jnp.maximum(prior - explained + from_trend, 0))
 
 
+@jax.jit
+def _covariance(sound: Array, prior: Array, explained: Array, from_trend: Array) -> Array:
+    result = prior - explained + from_trend
+    return nan_unless(sound, (result + result.T) / 2)
+
+
 class DualSolver(Solver):
     """A solver that works with the n × n system. A subclass only says how to factor it."""
+
+    # Whether `factorise` and the factor's solves compile their own steps, and so run outside `jit` when they can.
+    iterates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def factorise(self, system: System) -> Factor:
@@ -149,15 +162,14 @@ class DualSolver(Solver):
 
 
 @jax.jit
-def factor_of(solver: DualSolver, system: System) -> Factor:
-    """`solver.factorise`, compiled and cut off from derivatives."""
+def _factorise(solver: DualSolver, system: System) -> Factor:
     return solver.factorise(lax.stop_gradient(system))
 
 
 @jax.jit
 def _fit(solver: DualSolver, problem: Problem) -> Solution:
     system, Y, H = scaled(problem)
-    factor = factor_of(solver, system)
+    factor = _factorise(solver, system)
     fitted = detrend(Y, H, solve(system, factor, jnp.hstack([Y, H])), factor.unexplained(H))
     # A trend that explains y leaves a target of pure rounding, so the residual is measured against y.
     report = factor.report(*lax.stop_gradient((system, fitted.alpha, Y - dot(H, fitted.beta), Y)))
