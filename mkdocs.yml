@@ -1,10 +1,7 @@
 site_name: kernax
 site_description: Kernel ridge and Gaussian-process regression in JAX, tuned by gradient
 
-theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.footer]
+theme: readthedocs
 
 nav:
   - index.md
@@ -21,17 +18,12 @@ nav:
   - architecture.md
   - api.md
 
-exclude_docs: |
-  *.py
-
 validation:
   omitted_files: warn
   anchors: warn
 
 markdown_extensions:
   - admonition
-  - pymdownx.highlight
-  - pymdownx.superfences
   - toc:
       permalink: true
       toc_depth: 3
@@ -49,4 +41,6 @@ plugins:
             show_bases: false
             members_order: source
             merge_init_into_class: true
+            # Equinox modules and scikit-learn's subclasses have no __init__ of their own to check `Args` against.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             filters: ["!^_"]
