@@ -1,5 +1,6 @@
 """The model and its fit."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,16 @@ from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
 from kernax.solvers.problem import MEANS, Data, Problem, Trend
 
+
+def _compiled_unless_iterative(method: Callable) -> Callable:
+    compiled = jax.jit(method)
+    return lambda posterior, *args: (method if posterior.iterates else compiled)(posterior, *args)
+
+
 _prior_variance = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
 _mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
-_variance = jax.jit(lambda posterior, cache, Z: posterior.variance(cache, Z))
-_covariance = jax.jit(lambda posterior, cache, Z: posterior.covariance(cache, Z))
+_variance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.variance(cache, Z))
+_covariance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
 
 
 class Ridge(Parametrised):

@@ -61,6 +61,11 @@ class Posterior(eqx.Module):
     def size(self) -> int:
         """How many basis functions a prediction sums."""
 
+    @property
+    def iterates(self) -> bool:
+        """Whether variances come from an iteration that compiles its own steps, and must be able to raise."""
+        return False
+
     @abc.abstractmethod
     def mean(self, Z: Array) -> Array:
         """Predictions, (m, t)."""
