@@ -31,6 +31,8 @@ _NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
 # Rows kept for leave-one-out checks, and on which the kernel of a Nyström fit is tuned.
 SAMPLE_ROWS = 8192
 
+_BATCH_ROWS = 32_768
+
 _residuals = eqx.filter_jit(lambda loss, model: loss.residuals(model, True))
 
 
@@ -44,8 +46,8 @@ class LeftOut(NamedTuple):
 class TunedEstimator(NestedKernelParameters, BaseEstimator):
     """A kernel tuned and fitted on the rows of a table. Subclasses turn their targets into numbers and back."""
 
-    # The objective and `max_rows` that `tune` is given by default, and whether the default kernel may have two terms.
-    _default_objective: ClassVar[Objective]
+    # What `tune` is always to leave alone, its default `max_rows`, and whether the default kernel may have two terms.
+    _frozen: ClassVar[tuple[str, ...]]
     _max_rows: ClassVar[int | None]
     _detail: ClassVar[bool]
 
@@ -70,6 +72,9 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         """Targets (m, t) as the user gives them, as the model sees them."""
         raise NotImplementedError
 
+    def _default_objective(self, rows: Rows) -> Objective:
+        raise NotImplementedError
+
     def _calibrate(self) -> None:
         """Whatever must follow the fit."""
 
@@ -87,11 +92,14 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         table, self.columns_ = read_table(X)
         return table
 
-    def _encode(self, X: Any) -> np.ndarray:
+    def _map_rows(self, function: Callable[[np.ndarray], np.ndarray], X: Any) -> np.ndarray:
+        """Read X, and apply a row-wise function to its encoded rows a batch at a time."""
         require_fitted(self, "fit_")
         X = as_table(X)
         check_columns(self, X, reset=False)
-        return self.inputs_.encode(read_table(X, self.columns_)[0])
+        table = read_table(X, self.columns_)[0]
+        batches = (table[start : start + _BATCH_ROWS] for start in range(0, len(table), _BATCH_ROWS))
+        return np.concatenate([function(self.inputs_.encode(batch)) for batch in batches])
 
     def _fit(self, rows: Rows, y: np.ndarray) -> None:
         """Tune and fit to merged rows of the table, whose y is encoded. `y` is the user's, for a splitter to see."""
@@ -106,6 +114,9 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.sample_ = rows.sample(SAMPLE_ROWS, self.seed_)
         approximate = len(rows.X) > MOST_EXACT_ROWS and self.solver is None
         approximate = approximate and model.kernel.feature_count(rows.X.shape[1]) > _MOST_CENTERS
+        if self.solver is not None:
+            # Tuning would work on a subset, and only then find that the fit is too large.
+            entry_point(model.pose)(Data.checked(rows.X, rows.y, rows.weight)[0], "fit")
         self.tuning_: TuneResult | None = None
         self.left_out_: LeftOut | None = None
         try:
@@ -141,7 +152,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         return self.inputs_.encode(read_table(X, self.columns_)[0])
 
     def _tune(self, model: Ridge, rows: Rows, y: np.ndarray, priors: dict) -> TuneResult:
-        objective = self._default_objective if self.objective is None else self.objective
+        objective = self._default_objective(rows) if self.objective is None else self.objective
         if isinstance(objective, Holdout):
             held = objective.validation
             X_val, y_val = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
@@ -150,10 +161,11 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             objective = _fixed_folds(objective, y).subset(rows.position)
         elif not isinstance(objective, Objective):
             rows = rows.subset(np.argsort(rows.position))
+        frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
         # A user's function need not take weights, and is given them only if they differ.
         weight = rows.weight if np.ptp(rows.weight) else None
         return tune(
-            model, rows.X, _flat(rows.y), weight, objective=objective, frozen=self.frozen, priors=priors,
+            model, rows.X, _flat(rows.y), weight, objective=objective, frozen=[*frozen, *self._frozen], priors=priors,
             max_rows=self._max_rows if self.solver is None else None, progress=self.progress, seed=self.seed_,
         )  # fmt: skip
 

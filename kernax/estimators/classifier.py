@@ -11,12 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from kernax.checks import as_numbers
 from kernax.estimators import diagnosis
 from kernax.estimators.base import TunedEstimator
-from kernax.estimators.rows import merge_repeats
+from kernax.estimators.rows import Rows, merge_repeats
 from kernax.estimators.softmax import fit_softmax
 from kernax.estimators.summary import Summary
 from kernax.estimators.table import is_missing
 from kernax.estimators.validation import require_fitted, require_targets
-from kernax.objectives import LeaveOneOut
+from kernax.objectives import LeaveOneOut, Objective
 
 
 class KernelClassifier(ClassifierMixin, TunedEstimator):
@@ -40,7 +40,9 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
     """
 
     # A leave-one-out gradient costs three of the likelihood's, and has no curvature to shorten the search.
-    _default_objective, _max_rows, _detail = LeaveOneOut(), 4096, False
+    _max_rows, _detail = 4096, False
+    # Probabilities need no error bars.
+    _frozen = ("scale",)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X (n, d) and labels y (n,)."""
@@ -50,6 +52,9 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         # Leaving out one class's rows at an x while another's stay would make every such x look unpredictable.
         self._fit(merge_repeats(table, self._indicators(codes), sample_weight, same_y=False), codes)
         return self
+
+    def _default_objective(self, rows: Rows) -> Objective:
+        return LeaveOneOut()
 
     def _indicators(self, codes: np.ndarray) -> np.ndarray:
         """(n, k), or for two classes the second's alone."""
@@ -90,8 +95,7 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         return self.sharpness_ * outputs + self.offsets_
 
     def _predict_logits(self, X: Any) -> np.ndarray:
-        Z = self._encode(X)
-        return self._logits(self._per_class(self.fit_.predict(Z)))
+        return self._map_rows(lambda Z: self._logits(self._per_class(self.fit_.predict(Z))), X)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The logits, (m, k); for two classes, the log odds of the second, (m,)."""

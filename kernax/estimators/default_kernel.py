@@ -12,7 +12,7 @@ from kernax.estimators.table import Column
 from kernax.kernels import Kernel, Matern
 from kernax.kernels.distance import column_sum, squared_distance
 from kernax.kernels.guess import Guess
-from kernax.parameters import show
+from kernax.parameters import replace, show
 from kernax.precision import Array
 from kernax.tuning import LogNormal
 
@@ -24,6 +24,9 @@ _CENTRAL_WIDTH = 3.29
 
 # The second term is added when there are this many rows, and this many for each of its lengthscales.
 _ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE = 200, 25
+
+# A fit to this few rows is nearly all compilation. Blank columns up to this count let such tables share a program.
+_SMALL_ROWS, _SMALL_COLUMNS = 256, 16
 
 
 class TableMatern(Matern):
@@ -42,6 +45,8 @@ class TableMatern(Matern):
 
     def column_lengthscales(self) -> Array:
         """The lengthscale along each column, (d,)."""
+        if self.lengthscale.size == len(self.groups):
+            return self.lengthscale
         return (self.lengthscale * np.sqrt(np.bincount(self.groups)))[np.array(self.groups)]
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
@@ -50,9 +55,9 @@ class TableMatern(Matern):
         numbers = np.delete(np.arange(X.shape[1]), codes)
         r2 = 0
         if len(numbers):
-            x, z = (X[:, numbers], Z[:, numbers]) if len(codes) else (X, Z)
+            x, z, scales = (X[:, numbers], Z[:, numbers], weights[numbers]) if len(codes) else (X, Z, weights)
             # One shared weight has a cheaper derivative.
-            r2 += squared_distance(x, z, weights[:1] if self.lengthscale.size == 1 else weights[numbers], dtype)
+            r2 += squared_distance(x, z, scales[:1] if self.lengthscale.size == 1 else scales, dtype)
         if len(codes):
             r2 += column_sum(lambda gap: gap != 0, X[:, codes], Z[:, codes], 2 * weights[codes], dtype)
         return self.profile(r2).astype(dtype)
@@ -61,15 +66,21 @@ class TableMatern(Matern):
         return jnp.ones(len(X), dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
-        # Every group has unit spread, whatever its codes.
-        return super().start(guess._replace(X=np.resize([-1.0, 1.0], (self.lengthscale.size, len(guess.X))).T))
+        # Every group has unit spread, whatever its codes. Blank columns do not count, and keep their values.
+        used = np.bincount(self.groups, np.ptp(guess.X, axis=0)) > 0
+        unit_spread = np.resize([-1.0, 1.0], (max(used.sum(), 1), len(guess.X))).T
+        typical = Matern().start(guess._replace(X=unit_spread))[0].lengthscale  # type: ignore[attr-defined]
+        return replace(self, lengthscale=np.where(used, typical, self.lengthscale)), 1.0
 
     def formula(self) -> str:
         return f"TableMatern(lengthscale={show(self.lengthscale)}, nu={show(self.nu)})"
 
 
 class Standardised(NamedTuple):
-    """The default kernel's inputs: the `source` columns, less their `centre`, in their `unit`."""
+    """The default kernel's inputs: the `source` columns, less their `centre`, in their `unit`.
+
+    An infinite unit makes a blank column.
+    """
 
     source: np.ndarray
     centre: np.ndarray
@@ -92,25 +103,15 @@ def design(
     The kernel is a Matérn-5/2 for the broad shape. With `detail` and enough rows, a rougher Matérn-3/2 with
     lengthscales of its own is added, for local structure that would otherwise shorten the first or count as noise.
     """
-    centre, spread = moments(rows.X)
-    source = np.flatnonzero(spread)
-    if len(source) == 0:
-        inputs, own, coded = Standardised(np.zeros(1, int), centre[:1], np.full(1, np.inf)), np.ones(1, bool), ()
-    else:
-        own = own_lengthscales(rows._replace(X=rows.X[:, source]), seed)
-        is_code = np.array([columns[index].kind == "categories" for index in source])
-        inputs = Standardised(source, *_scales(rows.X[:, source], spread[source], own, is_code))
-        coded = tuple(np.flatnonzero(is_code).tolist())
+    inputs, own, coded = _inputs(rows, columns, seed)
     groups = np.where(own, np.cumsum(own) - 1, own.sum())
-    count = int(groups.max()) + 1
+    count = len(np.unique(groups[np.isfinite(inputs.unit)])) or 1
 
     def term(share: float, lengthscale: float, nu: float, path: str) -> tuple[Kernel, dict[str, LogNormal]]:
         # Rows lie about √count apart, so the lengthscales that keep them correlated grow with it.
-        typical = np.full(count, lengthscale * np.sqrt(count))
-        shape = (
-            Matern(typical, nu) if own.all() and not coded else TableMatern(typical, nu, tuple(groups.tolist()), coded)
-        )
-        amplitude, lengthscales = LogNormal(share * variance, 3.0), LogNormal(typical[0], 2.0)
+        typical = lengthscale * np.sqrt(count)
+        shape = TableMatern(np.full(groups.max() + 1, typical), nu, tuple(groups.tolist()), coded)
+        amplitude, lengthscales = LogNormal(share * variance, 3.0), LogNormal(typical, 2.0)
         return share * variance * shape, {f"{path}.*.value": amplitude, f"{path}.*.lengthscale": lengthscales}
 
     noise = {"lam": LogNormal(0.1 * variance, 4.0)}
@@ -119,6 +120,18 @@ def design(
         return inputs, kernel, priors | noise
     (broad, priors), (fine, fine_priors) = term(1.0, 2.0, 2.5, "kernel.terms.0"), term(0.1, 0.5, 1.5, "kernel.terms.1")
     return inputs, broad + fine, priors | fine_priors | noise
+
+
+def _inputs(rows: Rows, columns: tuple[Column, ...], seed: int) -> tuple[Standardised, np.ndarray, tuple[int, ...]]:
+    """The columns that vary, whether each has a lengthscale of its own, and the positions of those that hold codes."""
+    spread = moments(rows.X)[1]
+    source = np.flatnonzero(spread)
+    own = own_lengthscales(rows._replace(X=rows.X[:, source]), seed)
+    is_code = np.array([columns[index].kind == "categories" for index in source], bool)
+    centre, unit = _scales(rows.X[:, source], spread[source], own, is_code)
+    blanks = (0, max(0, (_SMALL_COLUMNS if len(rows.X) <= _SMALL_ROWS else 1) - len(source)))
+    inputs = Standardised(np.pad(source, blanks), np.pad(centre, blanks), np.pad(unit, blanks, constant_values=np.inf))
+    return inputs, np.pad(own, blanks, constant_values=True), tuple(np.flatnonzero(is_code).tolist())
 
 
 def _scales(X: np.ndarray, spread: np.ndarray, own: np.ndarray, is_code: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

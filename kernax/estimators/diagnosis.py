@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import ndtri, xlogy
 
 from kernax.estimators.base import MOST_EXACT_ROWS, LeftOut
-from kernax.estimators.default_kernel import TableMatern
 from kernax.estimators.relevance import lengthscales, relevance
 from kernax.estimators.rows import moments
 from kernax.estimators.summary import Summary
@@ -20,6 +19,9 @@ _NO_GAIN = 0.97
 
 # Standard deviations beyond which a leave-one-out error is named, and a widening of the error bars that is.
 _OUTLIER, _MUCH_WIDER = 6.0, 1.5
+
+# An error is material past this share of y's spread, and dominant past this share of all the squared error.
+_MATERIAL, _DOMINANT = 0.1, 0.4
 
 # A column does not matter below these shares of the top column's relevance and of the error, or far below the first.
 _OF_TOP, _OF_ERROR, _NEGLIGIBLE = 0.1, 0.25, 0.002
@@ -49,24 +51,32 @@ def of_regressor(estimator: Any, left_out: LeftOut | None, variance_factor: np.n
         if widening >= 1.01:
             facts[-1] = facts[-1][0], f"{facts[-1][1]}, after widening by {widening - 1:.0%}"
         relative_error = float(np.linalg.norm(error) / (np.linalg.norm(spread) or 1))
-        trouble = list(_regression_trouble(z, sample.position, (spread > 0) & (error > _NO_GAIN * baseline), widening))
+        relative = left_out.residual / np.where(spread > 0, spread, np.inf)
+        useless = (spread > 0) & (error > _NO_GAIN * baseline)
+        trouble = list(_regression_trouble(relative, z, sample.position, useless, widening))
         z = z[np.argsort(sample.position)].reshape(len(z), *estimator.output_shape_)
     shaped = {name: value.reshape(estimator.output_shape_)[()] for name, value in figures.items()}
     return _summary(estimator, facts, trouble, relative_error, standardized_residuals=z, **shaped)
 
 
-def _regression_trouble(z: np.ndarray, position: np.ndarray, useless: np.ndarray, widening: float) -> Iterator[str]:
+def _regression_trouble(
+    relative: np.ndarray, z: np.ndarray, position: np.ndarray, useless: np.ndarray, widening: float
+) -> Iterator[str]:
+    """`relative` and `z` are the errors (n, t) over y's standard deviation and over their own."""
     if useless.any():
         which = f" for outputs {_listed(np.flatnonzero(useless), 'd')}" if len(useless) > 1 else ""
         yield f"The model predicts no better than the mean{which}: the columns say little, or the rows are too few."
-    sizes = np.abs(z).max(axis=1)
-    if far := int(np.sum(sizes > _OUTLIER)):
+    material = np.abs(relative) > _MATERIAL
+    # In a small table a wild row inflates the error bars by which it is judged, but it still dominates the error.
+    dominant = relative**2 > _DOMINANT * np.sum(relative**2, axis=0)
+    sizes = np.max(np.abs(z) * (material & (np.abs(z) > np.where(dominant, _OUTLIER / 2, _OUTLIER))), axis=1)
+    if sizes.any():
         yield (
-            f"Rows far from their predictions: {far:,} beyond {_OUTLIER:.0f} standard deviations, the worst being row "
-            f"{position[sizes.argmax()]} at {sizes.max():.0f}. Check them for mistakes. If y's noise grows with its "
-            "size, fit its logarithm."
+            f"Rows far from their predictions: {np.count_nonzero(sizes):,}, the worst being row "
+            f"{position[sizes.argmax()]} at {sizes.max():.0f} standard deviations. Check them for mistakes. If y's "
+            "noise grows with its size, fit its logarithm."
         )
-    if widening > _MUCH_WIDER:
+    if widening > _MUCH_WIDER and material.any():
         yield "The errors are far from normal with one noise level, so intervals hold on average but not at every row."
 
 
@@ -153,7 +163,7 @@ def _kernel_words(estimator: Any) -> str:
         return str(kernel) if scale == 1 else f"{scale:.4g} * ({kernel})"
     shapes = [term.factors[1] for term in (kernel.terms if isinstance(kernel, Sum) else [kernel])]
     words = " + ".join(f"Matérn-{2 * shape.nu:.0f}/2" for shape in shapes)
-    sharing = np.bincount(shapes[0].groups).max() if isinstance(shapes[0], TableMatern) else 1
+    sharing = np.bincount(shapes[0].groups).max()
     return f"{words}, with one lengthscale " + (f"shared by {sharing:,} columns" if sharing > 1 else "per column")
 
 

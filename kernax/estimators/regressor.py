@@ -1,5 +1,6 @@
 """Regression from a raw table."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -9,13 +10,17 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from kernax.checks import as_weights
 from kernax.estimators import diagnosis
 from kernax.estimators.base import TunedEstimator
-from kernax.estimators.rows import merge_repeats, moments
+from kernax.estimators.rows import Rows, merge_repeats, moments
 from kernax.estimators.summary import Summary
 from kernax.estimators.validation import numeric_targets, require_fitted
-from kernax.objectives import MarginalLikelihood, Objective
+from kernax.objectives import LeaveOneOut, MarginalLikelihood, Objective
+from kernax.parameters import parameters
 
 # With fewer rows than this, the errors say too little about their own 95% point.
 _ROWS_TO_WIDEN = 40
+
+# With fewer rows than this, leave-one-out error is too noisy to tune on by default.
+_ROWS_TO_CROSS_VALIDATE = 500
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
@@ -27,7 +32,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
     Args:
         kernel: By default, Matérn terms with a lengthscale per column. A kernel that you give is read in your own
             units, gets an amplitude if it has none, and is tuned from its values.
-        objective: What tuning minimises; by default `MarginalLikelihood()`.
+        objective: What tuning minimises; by default `MarginalLikelihood()`. For a kernel of yours with one lengthscale
+            for several columns, it is `LeaveOneOut()` from 500 rows on.
         solver: A kernax solver.
         frozen: Patterns of kernel parameters to leave alone, such as "*.period".
         progress: Whether long tuning shows a bar.
@@ -46,7 +52,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         ('x1',)
     """
 
-    _default_objective, _max_rows, _detail = MarginalLikelihood(), None, True
+    _frozen, _max_rows, _detail = (), None, True
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X (n, d) and y (n,) or (n, t). A row's noise variance is inversely proportional to its weight."""
@@ -55,16 +61,23 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         rows = merge_repeats(table, y.reshape(len(y), -1), sample_weight)
         self.output_shape_ = y.shape[1:]
         self.y_centre_, spread = moments(rows.y, rows.weight)
-        self.y_unit_ = np.where(spread > 0, spread, spread.max() or np.abs(self.y_centre_).max() or 1.0)
+        self.y_unit_ = np.where(spread > 0, spread, np.abs(self.y_centre_) + (self.y_centre_ == 0))
         if self.kernel is not None:
             # The kernel's amplitude is in the units of y, or of its widest output.
-            self.y_unit_ = self.y_unit_ / self.y_unit_.max()
+            self.y_unit_ = self.y_unit_ / (spread.max() or self.y_unit_.max())
         if not isinstance(self.objective, Objective | None) or callable(getattr(self.objective, "score", None)):
             # A user's function, such as a percentage error, must see y as it is.
             self.y_centre_, self.y_unit_ = np.zeros_like(spread), np.ones_like(spread)
         encoded = np.where(spread > 0, self._encode_targets(rows.y), self._encode_targets(rows.y[:1]))
         self._fit(rows._replace(y=encoded), y)
         return self
+
+    def _default_objective(self, rows: Rows) -> Objective:
+        # The likelihood is the steadier judge of a kernel that can match the data. One lengthscale for many columns
+        # seldom can, and cannot overfit a validation error either.
+        sizes = [np.size(leaf.value) for leaf in parameters(self.kernel) if not leaf.path.endswith("value")]
+        rigid = sizes == [1] and rows.X.shape[1] > 1 and math.isinf(self.kernel.feature_count(rows.X.shape[1]))  # type: ignore[union-attr]
+        return LeaveOneOut() if rigid and len(rows.X) >= _ROWS_TO_CROSS_VALIDATE else MarginalLikelihood()
 
     def _encode_targets(self, y: np.ndarray) -> np.ndarray:
         if y.shape[1] != len(self.y_unit_):
@@ -78,13 +91,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             noise: True for a new observation's deviation, and False for the function's own.
             sample_weight: The new observations' weights; by default the mean weight of the training rows.
         """
-        Z = self._encode(X)
-        mean = (self.fit_.predict(Z) * self.y_unit_ + self.y_centre_).reshape(len(Z), *self.output_shape_)
+        mean = self._map_rows(lambda Z: self.fit_.predict(Z) * self.y_unit_ + self.y_centre_, X)
+        shape = len(mean), *self.output_shape_
         if not return_std:
-            return mean
-        weight = None if sample_weight is None else as_weights(sample_weight, len(Z)) / self.mean_weight_
-        variance = self.fit_.variance(Z, noise, weight) * self._variance_factor()
-        return mean, (np.sqrt(variance) * self.y_unit_).reshape(mean.shape)
+            return mean.reshape(shape)
+        variance, model = self._map_rows(self.fit_.variance, X), self.fit_.model
+        if noise:
+            weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_
+            variance += model.scale * model.lam / weight
+        return mean.reshape(shape), (np.sqrt(variance * self._variance_factor()) * self.y_unit_).reshape(shape)
 
     def predict_interval(
         self, X: Any, coverage: float = 0.95, *, noise: bool = True, sample_weight: Any = None

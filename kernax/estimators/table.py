@@ -44,13 +44,12 @@ def as_table(X: Any) -> Any:
     """A data frame as it is, and anything else as a two-dimensional array."""
     if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
         return X
-    if nw.dependencies.is_into_dataframe(X):
-        if 0 in X.shape:
-            raise ValueError(f"X has no {'rows' if len(X) == 0 else 'columns'}: its shape is {X.shape}.")
-        return X
-    if np.ma.is_masked(X):
-        X = X.astype(object).filled(np.nan)
-    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    if not nw.dependencies.is_into_dataframe(X):
+        X = X.astype(object).filled(np.nan) if np.ma.is_masked(X) else X
+        X = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    if 0 in X.shape:
+        raise ValueError(f"X has no {'rows' if len(X) == 0 else 'columns'}: its shape is {X.shape}.")
+    return X
 
 
 def read_table(X: Any, known: tuple[Column, ...] | None = None) -> tuple[np.ndarray, tuple[Column, ...]]:
