@@ -14,8 +14,8 @@ from kernax.tuning.space import Space
 # Rows held out to judge λ: a tenth, and at most this many.
 _MOST_HELD_OUT = 20_000
 
-# λ moves by this factor at a time, at most this many times, and only while the error falls by this share.
-_LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 5, 0.003
+# λ moves by this factor at a time, at most this many times, and only while that changes the error by this share.
+_LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 4, 0.01
 
 
 def default_max_rows(model: Ridge, columns: int) -> float:
@@ -63,18 +63,19 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
             candidate, scale
         )
 
-    best = error(float(model.lam))
-    for factor in (1 / _LAM_FACTOR, _LAM_FACTOR):
-        for _ in range(_MOST_LAM_STEPS):
-            if np.isfinite(best[0]):
-                record.best(best[1], best[0], name, rows)
-            lam = float(np.clip(best[1].lam * factor, low, high))
-            trial = error(lam) if lam != best[1].lam else best
-            if not trial[0] < best[0]:
-                break
-            best, worthwhile = trial, trial[0] < best[0] * (1 - _WORTHWHILE)
-            record.best(best[1], best[0], name, rows)
-            if not worthwhile:
-                break
-        if best[1].lam != model.lam:
+    lowest, best = error(float(model.lam))
+    factor = 1 / _LAM_FACTOR if np.isfinite(lowest) else _LAM_FACTOR
+    for step in range(_MOST_LAM_STEPS + 1):
+        if np.isfinite(lowest):
+            record.best(best, lowest, name, rows)
+        lam = float(np.clip(best.lam * factor, low, high))
+        if step == _MOST_LAM_STEPS or lam == best.lam:
+            return
+        value, candidate = error(lam)
+        # Smaller differences are within the noise of the held-out rows, and the subset's λ suits the error bars better.
+        if value < (1 - _WORTHWHILE) * lowest or not np.isfinite(lowest):
+            lowest, best = value, candidate
+        elif step == 0 and value > (1 + _WORTHWHILE) * lowest:
+            factor = _LAM_FACTOR
+        else:
             return
