@@ -98,6 +98,14 @@ def test_samples_have_the_posteriors_moments():
         fit.sample(0, Z, 0)
 
 
+@pytest.mark.parametrize("lam", [1e-10, 1e-12])
+def test_a_tiny_lam_is_as_accurate_as_lapack(lam):
+    x, model = np.linspace(-2 * np.pi, 2 * np.pi, 100), kx.Ridge(kx.RBF(1.47), lam)
+    fit, expected = model.fit(x, np.sin(x)), oracles.posterior(model, x, np.sin(x), z)
+    assert_allclose(fit.predict(z), expected.mean[:, 0], atol=1e-9)
+    assert_allclose(fit.variance(z), np.diag(expected.covariance), atol=5e-15)
+
+
 def test_constant_y_is_predicted_exactly():
     assert_allclose(MODEL.fit(X, np.full_like(Y, 5000.1)).predict(Z), 5000.1, rtol=1e-15)
 

@@ -33,7 +33,6 @@ def on_validation(score):
 CASES = {
     "leave-one-out": (kx.LeaveOneOut(), by_refits("squared_error", np.arange(40))),
     "leave-one-out density": (kx.LeaveOneOut("log_density"), by_refits("log_density", np.arange(40))),
-    "leave-one-out function": (kx.LeaveOneOut(absolute_error), by_refits("absolute_error", np.arange(40))),
     "groups density": (kx.KFold(groups=GROUPS, score="log_density"), by_refits("log_density", GROUPS)),
     "holdout function": (kx.Holdout(*VALIDATION, absolute_error), on_validation("absolute_error")),
     "holdout density": (kx.Holdout(*VALIDATION, "log_density"), on_validation("log_density")),

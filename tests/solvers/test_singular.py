@@ -50,11 +50,12 @@ def test_a_singular_kernel_with_a_mean_gives_least_squares():
 def test_a_numerically_singular_kernel_stays_finite_and_says_so(solver, lam):
     x, z = np.linspace(0, 4 * np.pi, 100), np.linspace(1, 11, 9)
     fit = kx.Ridge(kx.RBF(1.47), lam, solver=solver).fit(x, np.sin(x))
-    assert_allclose(fit.predict(z), np.sin(z), atol=1e-5)
+    assert_allclose(fit.predict(z), np.sin(z), atol=1e-6)
     assert np.all((fit.variance(z) >= 0) & (fit.variance(z) < 1e-8))
     assert_allclose(fit.sample(0, z, 2), [np.sin(z)] * 2, atol=1e-3)
-    assert "singular" in fit.report.note
-    assert fit.report.jitter > 0 if fit.report.solver == "Cholesky" else fit.report.rank < 100
+    altered = fit.report.jitter > 0 or fit.report.rank < 100
+    assert ("singular" in fit.report.note) == altered
+    assert altered or (lam > 0 and fit.report.residual < 1e-8)
 
 
 @SOLVERS

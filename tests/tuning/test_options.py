@@ -110,6 +110,10 @@ def test_a_useless_learning_rate_is_not_convergence(rate):
     assert result.loss <= likelihood(MODEL) + 1e-6
 
 
+def test_an_upper_bound_on_lam_does_not_stop_noise_free_data_converging():
+    assert kx.tune(MODEL, x, np.sin(x), bounds={"lam": (None, 1)}).converged
+
+
 def test_a_start_that_cannot_be_factored():
     assert kx.tune(kx.Ridge(1.0 * kx.RBF(50.0), lam=1e-30), x, y).loss < least(likelihood) + 0.01
 
@@ -210,6 +214,7 @@ def test_ctrl_c_stops_at_once_with_the_best_model_so_far(monkeypatch, starts, ev
         ({"bounds": {"lam": (np.nan, 1)}}, "bounds for lam"),
         ({"bounds": {"lam": 1}}, "bounds for lam"),
         ({"bounds": (0, 1)}, "bounds"),
+        ({"model": kx.Ridge(kx.RBF(), lam=0.0), "bounds": {"lam": (0.01, 1)}}, "bounds"),
         ({"priors": {"lam": 1.0}}, "priors"),
         ({"objective": kx.LeaveOneOut}, "objective"),
         ({"objective": "loo"}, "objective"),
