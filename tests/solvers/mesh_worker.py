@@ -1,0 +1,61 @@
+"""Fits on a mesh of four CPU devices: `python -m tests.solvers.mesh_worker OUTPUT [PORT PROCESS]`.
+
+With a port it is one of two processes that have two devices each, and talk over the loopback interface alone.
+"""
+
+import functools
+import sys
+
+import jax
+import numpy as np
+from jaxlib import _jax
+
+import kernax as kx
+from tests import problems
+
+# Three tiles among four devices leaves one with nothing to do.
+X, y, weight = problems.table(250)
+Z, y_val, _ = problems.table(12, seed=1)
+
+
+def model(solver):
+    return kx.Ridge(kx.RBF([1.0, 2.0, 3.0]), 0.05, solver=solver)
+
+
+def predictions(solver):
+    return model(solver).fit(X, y, weight).predict(Z)
+
+
+def join(port, process):
+    # Gloo listens on whatever the host's name resolves to, and JAX has no setting to change that.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        coordinator_address=address,
+        coordinator_bind_address=address,
+        num_processes=2,
+        process_id=process,
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )
+
+
+if __name__ == "__main__":
+    output, *cluster = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
+    if cluster:
+        join(*map(int, cluster))
+    mesh = jax.make_mesh((2, 2), ("hosts", "cards"))
+    assert mesh.is_multi_process == bool(cluster)
+    iterative = kx.ConjugateGradient(1e-10, 1e8, mesh)
+    results = {"nystrom": predictions(kx.Nystrom(X[:30], mesh))}
+    # Compiling takes most of the time, so the concrete solve runs on two processes and the traced one on one.
+    if cluster:
+        results["iterative"] = predictions(iterative)
+    else:
+        with jax.enable_x64(True):
+            step = jax.jit(jax.value_and_grad(kx.Holdout(Z, y_val)))
+            loss, gradient = step(model(iterative), X, y, weight)
+            results |= {"loss": loss, "lam": gradient.lam, "lengthscale": gradient.kernel.lengthscale}
+    np.savez(output, **results)

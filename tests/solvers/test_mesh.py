@@ -1,0 +1,57 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kernax as kx
+from kernax.parameters import replace
+from tests import oracles
+from tests.solvers.mesh_worker import X, Z, model, predictions, weight, y, y_val
+
+
+@pytest.fixture(scope="module")
+def nystrom_on_one_device():
+    return predictions(kx.Nystrom(X[:30]))
+
+
+def run_workers(folder, *arguments):
+    """Run one worker for each list of arguments, at the same time, and return what each computed."""
+    outputs = [folder / f"{index}.npz" for index in range(len(arguments))]
+    # gRPC would send even loopback traffic to a proxy.
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    command = [sys.executable, "-m", "tests.solvers.mesh_worker"]
+    workers = [
+        subprocess.Popen([*command, output, *rest], cwd=Path(__file__).parents[2], env=environment)
+        for output, rest in zip(outputs, arguments, strict=True)
+    ]
+    try:
+        assert [worker.wait(timeout=240) for worker in workers] == [0] * len(workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [np.load(output) for output in outputs]
+
+
+def test_four_devices_match_one(tmp_path, nystrom_on_one_device):
+    def loss(model):
+        return np.mean((oracles.posterior(model, X, y, Z, weight).mean - y_val) ** 2)
+
+    (results,), exact = run_workers(tmp_path, []), model(kx.Cholesky())
+    np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
+    assert results["loss"] == pytest.approx(loss(exact), rel=1e-7)
+    kernel = replace(exact.kernel, lengthscale=results["lengthscale"])
+    oracles.assert_gradient(replace(exact, kernel=kernel, lam=results["lam"], scale=0.0), loss, exact)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Gloo's TCP transport is Linux's.")
+def test_two_processes_match_one_device(tmp_path, nystrom_on_one_device):
+    exact = oracles.posterior(model(kx.Cholesky()), X, y, Z, weight).mean
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    for results in run_workers(tmp_path, [port, "0"], [port, "1"]):
+        np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
+        np.testing.assert_allclose(results["iterative"], exact, atol=1e-8)
