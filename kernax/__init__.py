@@ -25,6 +25,7 @@ from kernax.parameters import nonnegative as nonnegative
 from kernax.parameters import positive as positive
 from kernax.parameters import real as real
 from kernax.precision import on_device as on_device
+from kernax.progress import show_progress as show_progress
 from kernax.saving import FileFormatError as FileFormatError
 from kernax.saving import load as load
 from kernax.saving import save as save

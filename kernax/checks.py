@@ -68,6 +68,18 @@ def as_inputs(X: Any, name: str = "X", columns: int | None = None) -> Array:
     return X
 
 
+def column_names(X: Any) -> tuple[str, ...] | None:
+    """A table's column names, if it has any."""
+    names = tuple(getattr(X, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def require_same_columns(expected: tuple[str, ...] | None, names: tuple[str, ...] | None, name: str) -> None:
+    """Columns are read by position, so two tables must agree on them."""
+    if expected and names and expected != names:
+        raise ValueError(f"{name} has the columns {list(names)}, but X has {list(expected)}, in that order.")
+
+
 def as_targets(y: Any, rows: int, name: str = "y", inputs: str = "X") -> Array:
     """Targets as (n,) or (n, t), as given."""
     y = as_numbers(y, name)

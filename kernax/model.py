@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.checks import as_inputs, as_weights, require_finite_result
+from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
 from kernax.kernels import Kernel
 from kernax.kernels.matrices import padded
@@ -96,7 +96,7 @@ class Ridge(Parametrised):
         solver, problem = self.pose(data, "fit")
         posterior, cache, report = solver.fit(problem)
         model, posterior, report = to_numpy((self, posterior, report))
-        return Fit(model, posterior, report, cache, data.X.shape, output_shape)
+        return Fit(model, posterior, report, cache, data.X.shape, output_shape, column_names(X))
 
     def __repr__(self) -> str:
         return (
@@ -120,6 +120,7 @@ class Fit(Module):
     cache: Any
     input_shape: tuple[int, int] = eqx.field(static=True)
     output_shape: tuple[int, ...] = eqx.field(static=True)
+    column_names: tuple[str, ...] | None = eqx.field(static=True)
 
     @property
     @entry_point
@@ -150,11 +151,14 @@ class Fit(Module):
         With `noise`, it is a new observation's: scale · λ / sample_weight is added.
         """
         Z = self._checked(Z)
+        if sample_weight is not None and not noise:
+            raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
         variances = map_rows(partial(_variance, self._resident(Z), self._cache()), Z, widest())
         variances = require_finite_result(variances, "A variance")
         if noise:
             weight = as_weights(sample_weight, len(Z)).astype(widest())
-            variances = variances + (self.model.lam / weight).astype(variances.dtype)
+            with np.errstate(divide="ignore"):
+                variances = variances + (self.model.lam / weight).astype(variances.dtype)
         return self._scaled(variances)
 
     @entry_point
@@ -172,6 +176,7 @@ class Fit(Module):
 
     def _checked(self, Z: Any) -> Array:
         require_precision(self.model.dtype)
+        require_same_columns(self.column_names, column_names(Z), "Z")
         return as_inputs(Z, "Z", self.input_shape[1])
 
     def _resident(self, Z: Array) -> Posterior:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernax.checks import as_inputs, as_targets, require_finite_result
+from kernax.checks import as_inputs, as_targets, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
 from kernax.linalg import system, tiles
 from kernax.linalg.system import Blocks
@@ -47,6 +47,7 @@ def symmetric_matrix(kernel: Blocks, X: Array, dtype: Any) -> Array:
 @entry_point
 def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
     """k(X, Z), or k(X, X) if Z is None."""
+    require_same_columns(column_names(X), column_names(Z), "Z")
     X = as_inputs(X)
     other = X if Z is None else as_inputs(Z, "Z", X.shape[1])
     dtype = _dtype(X, other)
@@ -70,6 +71,7 @@ def diagonal(kernel: Blocks, X: Any) -> Array:
 @entry_point
 def matvec(kernel: Blocks, X: Any, Z: Any, V: Any, tile_dtype: Any) -> Array:
     """k(X, Z) · V."""
+    require_same_columns(column_names(X), column_names(Z), "Z")
     X = as_inputs(X)
     Z = as_inputs(Z, "Z", X.shape[1])
     V = as_targets(V, len(Z), "V", "Z")

@@ -1,14 +1,14 @@
 """What `tune` returns, and the record that it keeps on the way."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, parameters
+from kernax.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,17 @@ class TuningInterrupted(KeyboardInterrupt):
 class Record:
     """The best model so far and the steps to it, with a progress bar that appears on long runs."""
 
-    def __init__(self, model: Ridge, progress: bool):
-        self.bar = tqdm(desc="Tuning", unit=" evaluations", delay=5, leave=False, disable=not progress)
+    def __init__(self, model: Ridge):
+        self.bar = progress_bar("Tuning", unit=" evaluations")
         self.evaluations = 0
         self.steps: list[tuple[Ridge, float]] = []
         self.best(model, np.nan, "not evaluated", 0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
 
     def tick(self) -> None:
         self.evaluations += 1

@@ -1,32 +1,27 @@
 """`tune`: from a model and data to the best model."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.base import random_rows
 from kernax.objectives.custom import Custom
-from kernax.parameters import replace
+from kernax.parameters import parameters
 from kernax.precision import entry_point, to_numpy, transforming
-from kernax.solvers import Cholesky, SolverError
+from kernax.progress import show_progress
 from kernax.solvers.problem import Data
-from kernax.tuning import large, screening
-from kernax.tuning.landscape import Landscape, Point
-from kernax.tuning.newton import Descent, descend
+from kernax.tuning import large
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
+from kernax.tuning.search import Search
 from kernax.tuning.space import Space
 
-# Newton's method holds a dense matrix over the parameters. Past this many, and for networks, L-BFGS takes over.
-_MOST_NEWTON_PARAMETERS = 1024
-
-_MAX_NEWTON_STEPS, _MAX_OPTAX_STEPS = 200, 1000
-
-_calibrated_scale = eqx.filter_jit(lambda loss, model: loss.calibrated_scale(model))
+# A kernel with no amplitude to tune is taken to be a slip if y's variance over its own lies outside these.
+_PLAUSIBLE_VARIANCE_RATIO = (1e-4, 1e2)
 
 
 @entry_point
@@ -68,7 +63,7 @@ def tune(
         tol: Stop when about this many nats are left to gain. It widens with the rows, as their noise does.
         max_rows: Past this many rows, tune on a random subset and then adjust λ on all of them. By default 8,192 on a
             CPU and 32,768 on a GPU, and more for `Primal` and `Nystrom`.
-        progress: Whether to show a bar on runs of more than a few seconds.
+        progress: Whether to show bars on runs of more than a few seconds.
         seed: Seeds the starts and the subsets.
 
     Raises:
@@ -86,8 +81,6 @@ def tune(
         raise ValueError(
             "tune runs a Python loop, so it cannot be traced. Under jit or vmap, step an objective yourself."
         )
-    if not isinstance(model, Ridge):
-        raise ValueError(f"model must be a Ridge, such as Ridge(kernel), got {type(model).__name__}.")
     if isinstance(objective, type) or not callable(objective):
         raise ValueError(f"objective must be a loss such as LeaveOneOut(), with its brackets, got {objective!r}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
@@ -100,123 +93,42 @@ def tune(
     data, output_shape = to_numpy(Data.checked(X, y, sample_weight))
     if not isinstance(objective, Objective):
         objective = Custom(objective, sample_weight is not None, np.ndim(X) == 1)
+    objective.check_arguments(model, X)
     model = to_numpy(model)
-    space_of = partial(
-        Space.of, frozen=[frozen] if isinstance(frozen, str) else list(frozen), bounds=bounds or {}, priors=priors or {}
-    )
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
-    record = Record(model, progress)
-    run = _Run(space_of, objective, tuple(output_shape), record, np.random.default_rng(seed))
-    try:
-        limit = max_rows or large.default_max_rows(model, data.X.shape[1])
-        if isinstance(objective, Custom) or np.count_nonzero(data.weight) <= limit:
-            outcome = run.optimise(model, data, optimizer, starts, max_steps, tol)
-        else:
-            index = np.sort(random_rows(data, int(limit), run.rng))
-            run.objective, run.suffix = objective.subset(index), f" on a random {len(index):,} rows"
-            outcome = run.optimise(model, data.subset(index), optimizer, starts, max_steps, tol)
-            if space_of(model).slot("lam"):
-                large.retune_lam(space_of(model), data, objective, run.rng, record)
-        return record.result(*outcome)
-    except KeyboardInterrupt:
-        raise TuningInterrupted(record.result(False, "Interrupted.")) from None
-    finally:
-        record.bar.close()
-
-
-class _Run:
-    """Screening and descent on rows that fit in one evaluation."""
-
-    def __init__(
-        self,
-        space_of: Callable[..., Space],
-        objective: Objective,
-        output_shape: tuple,
-        record: Record,
-        rng: np.random.Generator,
-    ):
-        self.space_of, self.objective, self.output_shape, self.record, self.rng = (
-            space_of,
-            objective,
-            output_shape,
-            record,
-            rng,
-        )
-        self.suffix = ""
-
-    def optimise(
-        self, model: Ridge, data: Data, optimizer: Any, starts: int | None, max_steps: int | None, tol: float
-    ) -> tuple[bool, str]:
-        record, space, rows = self.record, self.space_of(model), int(np.count_nonzero(data.weight))
-        # An iterative solver's model is Cholesky's, whose losses are exact.
-        exact = model if model.solver.exact_evidence else replace(model, solver=Cholesky())
-        loss = self.objective.bind(exact, data, self.output_shape)
-        newton = (
-            optimizer is None and len(space.lower) <= _MOST_NEWTON_PARAMETERS and all(s.declared for s in space.slots)
-        )
-        landscape = Landscape.of(space, loss, record.tick, curved=newton)
-        proposal = self._screen(model, data, starts)
-        candidates = [model] if proposal is None else [model, proposal.model if optimizer is None else proposal.origin]
-        points = self._evaluate(landscape, candidates)
-        best = min(points, key=lambda point: point.value)
-        name = self.objective.name + self.suffix
-        record.steps = [(landscape.model(point), point.loss) for point in points[: 1 + (best is not points[0])]]
-        record.best(*record.steps[-1], name, rows)
-
-        tol *= loss.tolerance_factor()
-        descent: Descent
-        if not space.slots:
-            descent = iter(())  # type: ignore[assignment]
-        elif newton:
-            same_space = proposal is not None and len(proposal.curvature) == len(space.lower)
-            descent = descend(landscape, best, tol, proposal.curvature * rows if proposal and same_space else None)
-        else:
-            descent = _follow(landscape, best, tol, optimizer)
-        steps = max_steps if max_steps is not None else _MAX_NEWTON_STEPS if newton else _MAX_OPTAX_STEPS
-        outcome = False, f"Stopped at max_steps={steps}."
+    patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
+    space_of = partial(Space.of, model, patterns, bounds or {}, priors or {})
+    space, rng = space_of(), np.random.default_rng(seed)
+    limit = max_rows or large.default_max_rows(model, data.X.shape[1])
+    with show_progress(progress), Record(model) as record:
+        search = Search(space, space_of(declared_only=True), optimizer, starts, max_steps, tol, rng, record)
         try:
-            for _ in range(steps):
-                point = next(descent)
-                record.steps.append((landscape.model(point), point.loss))
-                if point.value < best.value:
-                    best = point
-                    record.best(*record.steps[-1], name, rows)
-        except StopIteration as stop:
-            outcome = stop.value or (True, "No parameter is free.")
-        if not self.objective.judges_scale:
-            record.model = space.with_scale(record.model, _calibrated_scale(landscape.loss, record.model))
-        return outcome
+            if isinstance(objective, Custom) or np.count_nonzero(data.weight) <= limit:
+                outcome = search.run(objective, objective.name, data, output_shape)
+            else:
+                index = np.sort(random_rows(data, int(limit), rng))
+                name = f"{objective.name} on a random {len(index):,} rows"
+                outcome = search.run(objective.subset(index), name, data.subset(index), output_shape)
+                large.retune_lam(space, data, objective, rng, record)
+        except KeyboardInterrupt:
+            raise TuningInterrupted(record.result(False, "Interrupted.")) from None
+    if objective.judges_scale:
+        _warn_without_amplitude(record.model, data)
+    return record.result(*outcome)
 
-    def _screen(self, model: Ridge, data: Data, starts: int | None) -> screening.Proposal | None:
-        space = self.space_of(model, declared_only=True)
-        starts = screening.default_starts(space) if starts is None else starts
-        if starts == 0 or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
-            return None
-        # Other objectives and solvers need only a start, which a modest subset gives.
-        shared = isinstance(self.objective, MarginalLikelihood) and np.isinf(
-            model.solver.basis_size(model.kernel, data.X.shape[1])
+
+def _warn_without_amplitude(model: Ridge, data: Data) -> None:
+    has_amplitude = any(leaf.path.endswith(".value") for leaf in parameters(model))
+    if has_amplitude or np.isfinite(model.kernel.feature_count(data.X.shape[1])):
+        return
+    sample = data.subset(random_rows(data, 128, np.random.default_rng(0)))
+    wanted = np.mean(sample.y.var(axis=0, dtype=float) / model.scale)
+    given = float(model.kernel.diag(sample.X).mean())
+    low, high = _PLAUSIBLE_VARIANCE_RATIO
+    if wanted > 0 and not low * given < wanted < high * given:
+        warnings.warn(
+            f"The kernel's variance is {given:.3g} and y's is {wanted:.3g}, with no amplitude to close the gap, so the "
+            "tuned model is probably poor. Write 1.0 * kernel.",
+            stacklevel=4,
         )
-        sample = data.subset(random_rows(data, len(data.X) if shared else 4096, self.rng))
-        return screening.propose(space, sample, starts, self.rng, self.record, not self.objective.judges_scale)
-
-    def _evaluate(self, landscape: Landscape, candidates: list[Ridge]) -> list[Point]:
-        """The candidates at which the loss is finite, all on the scale that the best of them sets."""
-        points = [landscape(landscape.space.vector(candidate)) for candidate in candidates]
-        points = [point for point in points if np.isfinite(point.value)]
-        if not points:
-            raise SolverError(
-                f"{self.objective.name} or its gradient is not finite at any start. Raise lam or leave it free, and "
-                "check a kernel of your own with kernax.testing.check_kernel."
-            )
-        if not landscape.loss.has_natural_units:
-            landscape.reference = abs(min(point.loss for point in points)) or 1.0
-            points = [landscape(point.vector) for point in points]
-        return points
-
-
-def _follow(landscape: Landscape, point: Point, tol: float, optimizer: Any) -> Descent:
-    # Optax takes a quarter of a second to import, and the default path does not need it.
-    from kernax.tuning import first_order
-
-    return first_order.follow(landscape, point, tol, optimizer or first_order.DEFAULT)
