@@ -51,7 +51,8 @@ def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -
     """distance(weights), which is linear in them. One shared weight is differentiated as a plain factor."""
     if weights.size > 1:
         return distance(weights)
-    weight = weights.reshape(())
+    # The weight of an enormous lengthscale underflows to 0.
+    weight = jnp.maximum(weights.reshape(()), jnp.finfo(weights.dtype).tiny)
     fixed = lax.stop_gradient(weight)
     result = distance(jnp.full(columns, fixed))
     return result * (weight / fixed).astype(result.dtype)

@@ -76,6 +76,11 @@ class Objective(Module):
         """Whether the loss depends on the size of the error bars."""
         return getattr(self, "score", None) == "log_density"
 
+    def check_arguments(self, model: Any, X: Any) -> None:
+        """Raise if the user's arguments do not suit this objective."""
+        if not isinstance(model, Ridge):
+            raise ValueError(f"model must be a Ridge, such as Ridge(kernel), got {type(model).__name__}.")
+
     def subset(self, index: np.ndarray) -> "Objective":
         """The same objective for these rows of the data."""
         return self
@@ -90,6 +95,7 @@ class Objective(Module):
 
     @entry_point
     def __call__(self, model: Ridge, X: Any, y: Any, sample_weight: Any = None) -> Array:
+        self.check_arguments(model, X)
         value = deliver(_evaluate(self.bind(model, *Data.checked(X, y, sample_weight)), model))
         if not transforming() and not np.isfinite(value):
             raise SolverError(

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 
-from kernax.checks import as_inputs
+from kernax.checks import as_inputs, column_names, require_same_columns
 from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
@@ -52,11 +53,17 @@ class Holdout(Objective):
 
     validation: Data
     scorer: Scorer
+    column_names: tuple[str, ...] | None = eqx.field(static=True)
     score: Score = score_field()
 
     def __init__(self, X_val: Any, y_val: Any, sample_weight: Any = None, score: Score = "squared_error"):
         self.validation, output_shape = Data.checked(X_val, y_val, sample_weight, "_val")
+        self.column_names = column_names(X_val)
         self.scorer, self.score = Scorer.of(score, self.validation, output_shape), score
+
+    def check_arguments(self, model: Any, X: Any) -> None:
+        super().check_arguments(model, X)
+        require_same_columns(column_names(X), self.column_names, "X_val")
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> HoldoutLoss:
         as_inputs(self.validation.X, "X_val", data.X.shape[1])

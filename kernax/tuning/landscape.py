@@ -50,7 +50,8 @@ class Surface(eqx.Module):
         if self.floor is None:
             return model
         largest = jnp.max(model.kernel.diagonal(problem.data.X, problem.dtype) * problem.data.weight)
-        return replace(model, lam=model.lam + self.floor * largest)
+        lam, highest = model.lam + self.floor * largest, self.space.lam_limits[1]
+        return replace(model, lam=lam - jax.lax.stop_gradient(jnp.maximum(lam - highest, 0)))
 
     @property
     def has_curvature(self) -> bool:
@@ -92,9 +93,8 @@ class Landscape:
     @staticmethod
     def of(space: Space, loss: Loss, tick: Callable[[], Any], curved: bool = True) -> "Landscape":
         """The landscape of `loss`, with its data sent to the device once."""
-        lam, floor = space.slot("lam"), None
-        unbounded = lam is not None and space.limits[space.slots.index(lam)] == (0, np.inf)
-        if unbounded and loss.factors_kernel:
+        limits, floor = space.lam_limits, None
+        if limits is not None and limits[0] == 0 and loss.factors_kernel:
             dtype, rows = loss.problem.dtype, len(loss.problem.data.X)
             floor = np.array(max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(rows, dtype)))
         arrays, rest = eqx.partition(loss, eqx.is_array)
@@ -135,4 +135,8 @@ class Landscape:
     def model(self, point: Point) -> Ridge:
         """The model at a point."""
         model = self.space.model(point.vector)
-        return model if self.surface.floor is None else replace(model, lam=point.lam)
+        return (
+            model
+            if self.surface.floor is None
+            else replace(model, lam=np.asarray(np.clip(point.lam, *self.space.lam_limits)))
+        )

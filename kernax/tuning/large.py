@@ -34,9 +34,9 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
     More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
     likely value at full size.
     """
-    model, slot = record.model, space.slot("lam")
-    assert slot is not None
-    low, high = space.limits[space.slots.index(slot)]
+    if space.lam_limits is None:
+        return
+    model, (low, high) = record.model, space.lam_limits
     if isinstance(objective, Holdout):
         validation, weight = objective.validation, data.weight
     else:

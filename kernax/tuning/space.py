@@ -14,7 +14,7 @@ from kernax.parameters import DECLARED, Parameter, parameters, replace
 from kernax.precision import Array, namespace
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
-_LOG_LIMIT = 150.0
+_LOG_LIMIT = 340.0
 
 
 class Slot(NamedTuple):
@@ -64,6 +64,9 @@ class Space(eqx.Module):
         limits = []
         for index, leaf in enumerate(leaves):
             logarithmic = leaf.domain in ("positive", "non-negative")
+            if leaf.domain == "non-negative" and leaf.path in free:
+                # Raises if the bounds exclude a 0 that will stay.
+                _limits(leaf, bounded[leaf.path], logarithmic)
             if leaf.path in free and not (logarithmic and np.all(leaf.value == 0)):
                 start = slots[-1].span.stop if slots else 0
                 slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, leaf.domain in DECLARED))
@@ -117,6 +120,11 @@ class Space(eqx.Module):
         """The inverse of `named`."""
         return jnp.concatenate([named[slot.path].ravel() for slot in self.slots])
 
+    @property
+    def lam_limits(self) -> Any:
+        """λ's bounds (low, high), or None if it is not free."""
+        return next((limits for slot, limits in zip(self.slots, self.limits, strict=True) if slot.path == "lam"), None)
+
     def slot(self, path: str) -> Slot | None:
         """The slot of a free leaf."""
         return next((slot for slot in self.slots if slot.path == path), None)
@@ -165,4 +173,6 @@ def _limits(leaf: Parameter, pairs: list[Any], logarithmic: bool) -> tuple[np.nd
     if not np.all(low <= high) or (logarithmic and np.any(high == 0)):
         raise ValueError(f"bounds for {leaf.path} allow no value: low is {low} and high is {high}.")
     zero = logarithmic & (np.asarray(leaf.value) == 0)
+    if np.any(zero & (low > 0)):
+        raise ValueError(f"bounds for {leaf.path} exclude 0, but it is exactly 0, where tune leaves it. Start above 0.")
     return np.where(zero, 0.0, low), np.where(zero, 0.0, high)
