@@ -16,7 +16,7 @@ from kernax.kernels import Kernel
 from kernax.linalg.gram import assemble, gram_blocks, inverse_root
 from kernax.linalg.tiles import padded_size
 from kernax.precision import Array, dot, full_precision, safe_sqrt
-from kernax.solvers.base import Folds, Job, Posterior, Solver
+from kernax.solvers.base import Folds, Job, Solver
 from kernax.solvers.factor import nan_unless, residual_limit
 from kernax.solvers.features_folds import fold_memory, leave_folds_out
 from kernax.solvers.problem import Data, Problem, Trend
@@ -34,7 +34,7 @@ class Columns(NamedTuple):
 
     def times(self, theta: Array) -> Array:
         """Aθ, in θ's dtype."""
-        weights, beta = jnp.vsplit(theta, [self.features.shape[1]])
+        weights, beta = jnp.split(theta, [self.features.shape[1]])
         return dot(self.features, weights.astype(self.features.dtype)).astype(theta.dtype) + dot(self.trend, beta)
 
     def sums(self, R: Array) -> Array:
@@ -121,7 +121,8 @@ class Misfit(NamedTuple):
 def moments(basis: Basis, chunk: Rows) -> tuple[tuple, None]:
     """A chunk's share of G, b and `left_out`."""
     strips, left_out = basis.strips(chunk.X)
-    root, dtype = safe_sqrt(chunk.weight), strips[0].dtype
+    # Without the barrier, XLA takes the root again for every feature.
+    root, dtype = lax.optimization_barrier(safe_sqrt(chunk.weight)), strips[0].dtype
     strips = [strip * root.astype(dtype) for strip in strips]
     Y = ((chunk.y - basis.design.trend.offset) * root[:, None]).astype(dtype)
     sums = gram_blocks(strips), jnp.vstack([dot(strip, Y) for strip in strips]), jnp.sum(chunk.weight * left_out)
@@ -172,38 +173,6 @@ def least_quadratic(basis: Basis, u: Array, sums: Misfit) -> Array:
 def spread(basis: Basis, normal: Normal) -> Array:
     """C, (M, M), such that θ has covariance CCᵀ."""
     return basis.expand(jnp.sqrt(basis.lam) * normal.root.T)
-
-
-class FeaturePosterior(Posterior):
-    """f(z) = offset + A(z) θ, where θ has covariance spread · spreadᵀ."""
-
-    design: Design
-    theta: Array
-    spread: Array
-    least_quadratic: Array
-    dtype: str = eqx.field(static=True)
-
-    @property
-    def size(self) -> int:
-        return len(self.theta)
-
-    def mean(self, Z: Array) -> Array:
-        signal = self.design.columns(Z).times(self.theta)
-        return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)
-
-    def quadratic(self, y: Array) -> Array:
-        return self.least_quadratic
-
-    def deviations(self, Z: Array) -> Array:
-        """A(Z) · spread."""
-        return self.design.columns(Z).times(self.spread).astype(self.dtype)
-
-    def variance(self, cache: Any, Z: Array) -> Array:
-        return jnp.sum(self.deviations(Z) ** 2, axis=1)
-
-    def covariance(self, cache: Any, Z: Array) -> Array:
-        deviations = self.deviations(Z)
-        return dot(deviations, deviations.T)
 
 
 class FeatureSolver(Solver):

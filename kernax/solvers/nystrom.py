@@ -20,7 +20,6 @@ from kernax.precision import Array, concrete, dot, namespace, to_numpy, transfor
 from kernax.solvers.base import Job, Posterior, Report, Solution, Solver, SolverError
 from kernax.solvers.factor import nan_unless, residual_limit
 from kernax.solvers.features import (
-    FeaturePosterior,
     FeatureSolver,
     Misfit,
     Normal,
@@ -31,6 +30,7 @@ from kernax.solvers.features import (
     solve_normal,
     spread,
 )
+from kernax.solvers.features_posterior import FeaturePosterior
 from kernax.solvers.nystrom_basis import (
     CenterBasis,
     CenterFeatures,
@@ -94,12 +94,12 @@ class Nystrom(FeatureSolver):
 
     centers: Array = eqx.field(metadata={"domain": "real"})
     count: int | None = eqx.field(static=True)
-    mesh: Mesh | None = mesh_field()
     variances: bool = eqx.field(static=True)
+    mesh: Mesh | None = mesh_field()
 
     def __init__(self, centers: Any, mesh: Mesh | None = None, *, variances: bool = True):
         self.mesh, self.variances = mesh, bool(variances)
-        if not np.isscalar(centers) and getattr(centers, "ndim", 1):
+        if not np.isscalar(centers) and getattr(centers, "ndim", None) != 0:
             points = as_inputs(centers, "centers")
             self.centers, self.count = points if concrete(points) is None else np.array(points, np.float64), None
         elif np.asarray(concrete(centers)).dtype.kind in "iu" and centers >= 1:
@@ -184,4 +184,5 @@ def _finish(
         least_quadratic(basis, normal.u, sums),
     )
     report = Report("Nystrom", ok, error, basis.rank, jax.lax.stop_gradient(basis.lam - lam))
-    return NystromPosterior(basis.design, *nan_unless(ok, solution), basis.design.dtype), report
+    theta, deviations, quadratic = nan_unless(ok, solution)
+    return NystromPosterior(basis.design, theta, deviations, quadratic, basis.design.dtype), report

@@ -55,7 +55,7 @@ class CenterBasis(Basis):
 
     Attributes:
         least_lam: Below this λ, rounding in the whitened features would be fitted to the noise.
-        rank: How many centres add more than jitter to those before them, plus the trend's columns.
+        rank: How many eigenvalues of k(C, C) exceed its jitter, plus the trend's columns.
     """
 
     design: CenterFeatures
@@ -72,11 +72,11 @@ class CenterBasis(Basis):
         return jnp.diag(jnp.append(ones, 1 - self.design.unpenalised(ones.dtype)))
 
     def expand(self, u: Array) -> Array:
-        features, trend = jnp.vsplit(u, [len(self.whitening)])
+        features, trend = jnp.split(u, [len(self.whitening)])
         return jnp.vstack([dot(features.T, self.whitening).T, trend])
 
     def reduce(self, sums: Array) -> Array:
-        features, trend = jnp.vsplit(sums, [len(self.whitening)])
+        features, trend = jnp.split(sums, [len(self.whitening)])
         return jnp.vstack([dot(self.whitening, features), trend])
 
     def raised(self, factor: float) -> "CenterBasis":
@@ -103,7 +103,8 @@ def _limits(design: CenterFeatures, whitening: Array, lam: Array, trace: Array) 
     limits = jnp.finfo(trace.dtype)
     least = lax.stop_gradient(trace) * (16 * float(limits.eps) / len(whitening) ** 0.5) + limits.tiny**0.5
     jitter = design.jitter() * design.kernel.diagonal(design.centers, trace.dtype)
-    rank = jnp.sum(4 * jitter * jnp.diagonal(whitening) ** 2 < 1) + design.unpenalised(int).sum()
+    shares = jnp.where(jitter > 0, 1 - jitter * jnp.sum(whitening**2, axis=0), 0)
+    rank = jnp.round(shares.sum()).astype(int) + design.unpenalised(int).sum()
     return jnp.maximum(lam.astype(trace.dtype), least), least, rank
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
 from kernax.parameters import replace
 from kernax.precision import Array, dot, to_numpy
+from kernax.progress import progress_bar
 from kernax.solvers.features import FeatureSolver, Misfit, Normal, least_quadratic, misfit
 from kernax.solvers.nystrom_basis import CenterBasis, CenterFeatures, draw_rows, expand
 from kernax.solvers.problem import Problem
-from kernax.solvers.rows import QUIET_SECONDS, Rows
+from kernax.solvers.rows import Rows
 
 _SAMPLE_PER_CENTER = 16
 
@@ -24,6 +24,9 @@ _TOLERANCE = 3e-3
 
 # Passes that a fit typically takes. It iterates only if twice as many cost less than the Gram matrix.
 _TYPICAL_PASSES = 8
+
+# A round of float32 steps must divide the squared residual by this much to earn another.
+_LEAST_GAIN = 10
 
 
 class _State(NamedTuple):
@@ -41,22 +44,27 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
     if budget < 2 * _TYPICAL_PASSES:
         return None
     normal = solver.normal(basis, _sample(problem, _SAMPLE_PER_CENTER * len(basis.whitening)))
-    with tqdm(desc="Solving", unit=" passes", delay=QUIET_SECONDS, leave=False) as bar:
+    # Steps use float32 kernel values for as long as that gains ground. Only the true residual can end the solve.
+    quick, last = replace(basis.design, dtype="float32"), None
+    with progress_bar("Solving", unit=" passes") as bar:
 
-        def measure(u: Array, with_y: float) -> Misfit:
+        def measure(design: CenterFeatures, u: Array, with_y: float) -> Misfit:
             nonlocal passes
             passes += 1
             bar.update()
-            return solver.total(_misfit, (basis.design, expand(basis, u), with_y), problem)
+            return solver.total(_misfit, (design, expand(basis, u), with_y), problem)
 
         while passes < budget:
-            sums = measure(normal.u, 1.0)
-            state, goal = _restart(basis, normal, sums)
-            if np.all(to_numpy(state.size) <= (goal := to_numpy(goal))):
+            sums = measure(basis.design, normal.u, 1.0)
+            state, goal = to_numpy(_restart(basis, normal, sums, _TOLERANCE))
+            if np.all(state.size <= goal):
                 return normal, sums, passes
+            if last is not None and not np.all(state.size <= np.maximum(last.size / _LEAST_GAIN, goal)):
+                quick, state = basis.design, state if np.all(state.size <= last.size) else last
+            last, stop = state, budget if quick is basis.design else min(budget, passes + _TYPICAL_PASSES)
             # Aiming below the goal lets the true residual pass, though the goal falls with the sum.
-            while passes < budget and np.any(to_numpy(state.size) > goal / 2):
-                state = _step(basis, normal.root, state, measure(state.direction, 0.0).slope)
+            while passes < stop and np.any(state.size > goal / 2):
+                state = to_numpy(_step(basis, normal.root, state, measure(quick, state.direction, 0.0).slope))
             normal = normal._replace(u=state.u)
     return None
 
@@ -91,9 +99,9 @@ def _ratio(top: Array, bottom: Array) -> Array:
 
 
 @jax.jit
-def _restart(basis: CenterBasis, normal: Normal, sums: Misfit) -> tuple[_State, Array]:
+def _restart(basis: CenterBasis, normal: Normal, sums: Misfit, tolerance: float) -> tuple[_State, Array]:
     u, slope = normal.u, basis.descent(normal.u, sums.slope)
-    goal = _TOLERANCE**2 * basis.lam * least_quadratic(basis, u, sums)
+    goal = tolerance**2 * basis.lam * least_quadratic(basis, u, sums)
     return _State(u, slope, *_precondition(normal.root, slope)), goal
 
 

@@ -17,17 +17,19 @@ from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
 from kernax.solvers.factor import nan_unless, residual_limit
 from kernax.solvers.features import (
     Design,
-    FeaturePosterior,
     FeatureSolver,
     Misfit,
     Normal,
     least_quadratic,
     relative_error,
     residuals,
+    solve_normal,
     spread,
     well_conditioned,
 )
+from kernax.solvers.features_posterior import FeaturePosterior
 from kernax.solvers.primal_basis import PlainBasis, join_triangles, plain_basis, triangle, vanishing, white_basis
+from kernax.solvers.primal_linear import linear_moments, suits_host
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Rows
 
@@ -97,14 +99,17 @@ class Primal(FeatureSolver):
         """The fit, or None if it is concrete and failed."""
         basis, normal = self._normal_equations(problem)
         sums, alpha = self.sweep(_dual_coefficients, _coefficients(basis, normal), problem)
-        solution, report = _finish(basis, normal, sums, problem.dtype)
+        (theta, deviations, quadratic), report = _finish(basis, normal, sums, problem.dtype)
         if transforming():
             alpha = nan_unless(report.ok, alpha)
         elif not report.ok:
             return None
         else:
             report = replace(report, note=_note(basis))
-        return PrimalPosterior(basis.design, *solution, problem.dtype.name, alpha, basis.present), (), report
+        posterior = PrimalPosterior(
+            basis.design, theta, deviations, quadratic, problem.dtype.name, alpha, basis.present
+        )
+        return posterior, (), report
 
     def fit(self, problem: Problem) -> Solution:
         if solution := self.attempt(problem):
@@ -118,7 +123,8 @@ class Primal(FeatureSolver):
         """Whitening takes two more passes, so a concrete fit first sees whether the plain features will do."""
         if not transforming():
             basis = _plain(problem)
-            normal = self.normal(basis, problem)
+            linear = suits_host(problem)
+            normal = solve_normal(basis, linear_moments(basis, problem)) if linear else self.normal(basis, problem)
             if to_numpy(normal.condition) <= _PLAIN_CONDITION:
                 return basis, normal
         basis = self.basis(problem)
@@ -142,7 +148,7 @@ def _coefficients(basis: PlainBasis, normal: Normal) -> tuple[Design, Array, Arr
     # At λ = 0, α is not r / λ but the shortest solution of Ψᵀα = w.
     zero = basis.lam < 2 * vanishing(basis.lam.dtype)
     theta = basis.expand(normal.u)
-    slope = basis.reduce(basis.penalised()[:, None] * theta)
+    slope = basis.reduce(jnp.pad(basis.present, (0, len(theta) - len(basis.present)))[:, None] * theta)
     shortest = basis.expand(dot(dot(normal.root, slope).T, normal.root).T)
     return basis.design, theta, jnp.where(zero, 0, 1 / jnp.where(zero, 1, basis.lam)), jnp.where(zero, shortest, 0)
 

@@ -9,17 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from kernax.linalg.mesh import device_count, sum_over_devices
 from kernax.linalg.tiles import pad_rows, put, split_rows, take
 from kernax.precision import Array, transforming, widest
+from kernax.progress import progress_bar
 
 # The host hands over up to this many chunks a call, since each call allocates its working memory afresh.
 _BATCH_CHUNKS = 32
 _BATCH_ENTRIES = 1 << 19
-
-QUIET_SECONDS = 5
 
 
 class Rows(NamedTuple):
@@ -61,7 +59,7 @@ class Pass(NamedTuple):
 
     def _feed(self, rows: Rows, shared: Any, step: int) -> tuple[Any, Any]:
         count, summary, per_row = len(rows.X), None, None
-        with tqdm(total=count, desc="Fitting", unit=" rows", unit_scale=True, delay=QUIET_SECONDS, leave=False) as bar:
+        with progress_bar("Fitting", total=count, unit=" rows", unit_scale=True) as bar:
             for start in range(0, count, step):
                 stop = min(start + step, count)
                 batch = Rows(*(array[start:stop] for array in rows)).padded(step)

@@ -1,0 +1,42 @@
+"""Predicting from a fit in feature space."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from kernax.precision import Array, dot
+from kernax.solvers.base import Posterior
+from kernax.solvers.features import Design
+
+
+class FeaturePosterior(Posterior):
+    """f(z) = offset + A(z) θ, where θ has covariance spread · spreadᵀ."""
+
+    design: Design
+    theta: Array
+    spread: Array
+    least_quadratic: Array
+    dtype: str = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return len(self.theta)
+
+    def mean(self, Z: Array) -> Array:
+        signal = self.design.columns(Z).times(self.theta)
+        return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)
+
+    def quadratic(self, y: Array) -> Array:
+        return self.least_quadratic
+
+    def deviations(self, Z: Array) -> Array:
+        """A(Z) · spread."""
+        return self.design.columns(Z).times(self.spread).astype(self.dtype)
+
+    def variance(self, cache: Any, Z: Array) -> Array:
+        return jnp.sum(self.deviations(Z) ** 2, axis=1)
+
+    def covariance(self, cache: Any, Z: Array) -> Array:
+        deviations = self.deviations(Z)
+        return dot(deviations, deviations.T)
