@@ -59,26 +59,42 @@ class Guess(NamedTuple):
         rank = 0 if self.rng is None else min(self.rng.geometric(0.4), len(peaks)) - 1
         return float(1 / frequencies[peaks[rank]])
 
-    def waves(self, count: int) -> list[tuple[int, float, float]]:
-        """(column, frequency, share of y's variance) of `count` waves, each the strongest in what the others leave.
+    def waves(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Frequencies (count, d) and shares of y's variance (count,) of waves, each the strongest in what is left.
 
         A trend counts as a wave of frequency 0. Taking each wave out keeps its side lobes from passing for peaks.
         """
-        standard = (self.X - self.X.mean(axis=0)) / self.spread(self.X.shape[1:])
-        rest, waves = self.y - self.y.mean(), []
-        total, taken = float(rest @ rest) or 1.0, np.ones((len(rest), 1))
-        for _ in range(count):
-            left = self._replace(y=rest)
-            candidates = [(0, 0.0, standard)]
-            for column, x in enumerate(self.X.T):
-                frequency = 1 / left.period(column)
-                angle = 2 * np.pi * frequency * (x - x[0])
-                wave = np.column_stack([np.cos(angle), np.sin(angle)])
-                # The ramp takes up a drifting amplitude, and a frequency between those that the spectrum tried.
-                candidates.append((column, frequency, np.hstack([wave, wave * standard[:, [column]]])))
-            fits = [basis @ np.linalg.lstsq(basis, rest)[0] for _, _, basis in candidates]
-            best = int(np.argmax([fit @ fit for fit in fits]))
-            waves.append((*candidates[best][:2], float(fits[best] @ fits[best]) / total))
-            taken = np.hstack([taken, candidates[best][2]])
+        rest, taken = self.y - self.y.mean(), np.ones((len(self.y), 1))
+        total = float(rest @ rest) or 1.0
+        frequencies, shares = np.zeros((count, self.X.shape[1])), np.zeros(count)
+        for index in range(count):
+            candidates = self._replace(y=rest)._likely_waves()
+            bases = [self._wave_basis(candidate) for candidate in candidates]
+            explained = [np.sum((basis @ np.linalg.lstsq(basis, rest)[0]) ** 2) for basis in bases]
+            best = int(np.argmax(explained))
+            frequencies[index], shares[index] = candidates[best], explained[best] / total
+            taken = np.hstack([taken, bases[best]])
             rest = rest - taken @ np.linalg.lstsq(taken, rest)[0]
+        return frequencies, shares
+
+    def _likely_waves(self) -> list[np.ndarray]:
+        """Frequencies (d,) of a trend, of a wave along each column, and of products of waves along two or three."""
+        columns = range(self.X.shape[1])
+        waves = [np.zeros(len(columns)), *np.diag([1 / self.period(column) for column in columns])]
+        if len(columns) > 1:
+            # A product of waves averages out along any one column, but its square shows each at twice its frequency.
+            squared = self._replace(y=self.y**2)
+            halves = np.array([0.5 / squared.period(column) for column in columns])
+            rank = np.argsort(np.argsort([-squared.spectrum(column)[1].max() for column in columns]))
+            waves += [np.where(rank < count, halves, 0) for count in (2, 3)]
         return waves
+
+    def _wave_basis(self, frequencies: np.ndarray) -> np.ndarray:
+        """Columns that span a wave of any phase."""
+        centred = self.X - self.X.mean(axis=0)
+        ramps = centred / self.spread(self.X.shape[1:])
+        waving, basis = np.flatnonzero(frequencies), np.ones((len(centred), 1))
+        for angle in 2 * np.pi * (centred * frequencies).T[waving, :, None]:
+            basis = np.hstack([basis * np.cos(angle), basis * np.sin(angle)])
+        # The ramps take up a drifting amplitude, and a frequency between those that the spectrum tried.
+        return np.hstack([basis, *(basis * ramps[:, [column]] for column in waving)]) if len(waving) else ramps

@@ -103,12 +103,10 @@ class SpectralMixture(Kernel):
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         count, columns = len(self.weight), guess.X.shape[1]
         spread = guess.spread((columns,))
+        frequency, shares = guess.waves(count)
         # Along a column with no wave, a component hardly turns within the data.
-        frequency = np.tile(0.02 / spread, (count, 1))
-        shares = np.empty(count)
-        for q, (column, cycles, share) in enumerate(guess.waves(count)):
-            shares[q] = max(share, 1e-3) * guess.factor(0.3, 3)
-            frequency[q, column] = max(cycles, frequency[q, column])
+        frequency = np.maximum(frequency, 0.02 / spread)
+        shares = np.maximum(shares, 1e-3) * [guess.factor(0.3, 3) for _ in range(count)]
         lengthscale = np.outer([guess.factor(0.1, 2) for _ in range(count)], 2 * np.sqrt(columns) * spread)
         frequency = frequency if self.frequency.ndim == 2 else frequency.max(axis=1)
         return replace(

@@ -35,6 +35,13 @@ def test_starts_each_wave_along_its_own_column_and_leaves_a_zero_frequency():
     assert kernel.frequency[0, 0] == 0 < kernel.frequency[1, 1]
 
 
+def test_starts_from_a_product_of_waves_that_no_single_column_shows():
+    X = np.random.default_rng(0).uniform(0, 10, (500, 3))
+    y = np.sin(2 * np.pi * 0.4 * X[:, 0]) * np.cos(2 * np.pi * 0.9 * X[:, 2])
+    kernel, _ = kx.SpectralMixture(1, columns=3).start(Guess(X, y, y.var(), None))
+    np.testing.assert_allclose(kernel.frequency, [[0.4, 0, 0.9]], atol=0.02)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 30])
 def test_starts_from_constant_data(rows):
     kernel, _ = kx.SpectralMixture(2, columns=2).start(Guess(np.ones((rows, 2)), np.zeros(rows), 1.0, None))
