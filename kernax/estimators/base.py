@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
+from kernax.checks import require_same_columns
 from kernax.estimators import default_kernel, given_kernel
 from kernax.estimators.nested import NestedKernelParameters
 from kernax.estimators.rows import Rows, moments
@@ -18,6 +19,7 @@ from kernax.model import Ridge
 from kernax.objectives import Holdout, KFold, LeaveOneOut, Objective
 from kernax.parameters import replace
 from kernax.precision import entry_point, to_numpy
+from kernax.progress import show_progress
 from kernax.solvers import Auto, Nystrom, Solver
 from kernax.solvers.problem import Data
 from kernax.tuning import TuneResult, TuningInterrupted, tune
@@ -154,14 +156,15 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
     def _tune(self, model: Ridge, rows: Rows, y: np.ndarray, priors: dict) -> TuneResult:
         objective = self._default_objective(rows) if self.objective is None else self.objective
         if isinstance(objective, Holdout):
-            held = objective.validation
+            held, names = objective.validation, getattr(self, "feature_names_in_", None)
+            require_same_columns(None if names is None else tuple(names), objective.column_names, "X_val")
             X_val, y_val = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
             objective = Holdout(X_val, _flat(y_val), held.weight / held.weight.mean(), objective.score)
         elif isinstance(objective, KFold):
             objective = _fixed_folds(objective, y).subset(rows.position)
         elif not isinstance(objective, Objective):
             rows = rows.subset(np.argsort(rows.position))
-        frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen
+        frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen or ()
         # A user's function need not take weights, and is given them only if they differ.
         weight = rows.weight if np.ptp(rows.weight) else None
         return tune(
@@ -171,7 +174,8 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
 
     def _finish(self, model: Ridge, rows: Rows) -> None:
         self.fitted_rows_ = len(rows.X)
-        self.fit_ = model.fit(rows.X, rows.y, rows.weight)
+        with show_progress(self.progress):
+            self.fit_ = model.fit(rows.X, rows.y, rows.weight)
         self._calibrate()
 
     @entry_point

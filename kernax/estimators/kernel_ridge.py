@@ -5,8 +5,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.sparse import issparse
 from sklearn import kernel_ridge
-from sklearn.utils import gen_batches
-from sklearn.utils.validation import validate_data
+from sklearn.utils import check_array, gen_batches
 
 from kernax.checks import as_numbers
 from kernax.estimators.nested import NestedKernelParameters
@@ -86,15 +85,14 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
         return self.fit_.predict(_dense(X)).reshape(X.shape[0], *self.dual_coef_.shape[1:])
 
     def _checked(self, X: Any, reset: bool) -> Any:
-        if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype == np.float64:
-            check_columns(self, X, reset)
-        else:
-            X = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
-            X = validate_data(
-                self, X, reset=reset, accept_sparse=("csr", "csc"), dtype=np.float64, ensure_all_finite=issparse(X)
-            )
-        X = _dense(X) if isinstance(self.kernel, Kernel) else X
-        return X if issparse(X) else as_numbers(X, "X")
+        array = X
+        if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype == np.float64):
+            array = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
+            array = check_array(array, ("csr", "csc"), dtype=np.float64, ensure_all_finite=issparse(X), input_name="X")
+        array = _dense(array) if isinstance(self.kernel, Kernel) else array
+        array = array if issparse(array) else as_numbers(array, "X")
+        check_columns(self, X, reset)
+        return array
 
     def _translated(self, X: Any) -> Kernel | None:
         if isinstance(self.kernel, Kernel):

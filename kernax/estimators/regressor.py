@@ -96,6 +96,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         if not return_std:
             return mean.reshape(shape)
         variance, model = self._map_rows(self.fit_.variance, X), self.fit_.model
+        if sample_weight is not None and not noise:
+            raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
         if noise:
             weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_
             variance += model.scale * model.lam / weight

@@ -20,7 +20,6 @@ from kernax.estimators.default_kernel import TableMatern
 from kernax.tuning.result import Record
 from tests import oracles
 
-
 NOISE = 0.1
 
 
@@ -54,7 +53,8 @@ def model():
 
 def test_intervals_are_for_new_observations(model):
     mean, std = model.predict(Z, return_std=True)
-    assert rmse(mean, truth(Z)) < NOISE and 0.92 <= covered(model, Z, z) <= 0.99
+    assert rmse(mean, truth(Z)) < NOISE
+    assert 0.92 <= np.mean([covered(KernelRegressor().fit(*draw(60, seed)), Z, z) for seed in range(2, 12)]) <= 0.98
     own, noise = model.predict(Z, True, noise=False)[1], model.summary().noise
     assert_allclose(std**2, own**2 + noise**2)
     assert_allclose(model.predict(Z, True, sample_weight=4.0)[1] ** 2, own**2 + noise**2 / 4)
@@ -325,6 +325,11 @@ def spoiled(array, index, value):
         ({"solver": "cholesky"}, (X, y), "solver must be a kernax solver"),
         ({"objective": "loo"}, (X, y), "objective must be a loss"),
         ({"objective": kx.Holdout(Z[:, :2], z)}, (X, y), "X_val has 2 columns, but X has 3"),
+        (
+            {"objective": kx.Holdout(pd.DataFrame(Z, columns=list("cba")), z)},
+            (pd.DataFrame(X, columns=list("abc")), y),
+            "X_val",
+        ),
         ({"frozen": "*.period"}, (X, y), "frozen: '\\*.period' matches no parameter"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
