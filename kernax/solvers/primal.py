@@ -99,7 +99,7 @@ class Primal(FeatureSolver):
         """The fit, or None if it is concrete and failed."""
         basis, normal = self._normal_equations(problem)
         sums, alpha = self.sweep(_dual_coefficients, _coefficients(basis, normal), problem)
-        (theta, deviations, quadratic), report = _finish(basis, normal, sums, problem.dtype)
+        (theta, root, quadratic), report = _finish(basis, normal, sums, problem.dtype)
         if transforming():
             alpha = nan_unless(report.ok, alpha)
         elif not report.ok:
