@@ -106,9 +106,7 @@ class Primal(FeatureSolver):
             return None
         else:
             report = replace(report, note=_note(basis))
-        posterior = PrimalPosterior(
-            basis.design, theta, deviations, quadratic, problem.dtype.name, alpha, basis.present
-        )
+        posterior = PrimalPosterior(basis.design, theta, root, quadratic, problem.dtype.name, alpha, basis.present)
         return posterior, (), report
 
     def fit(self, problem: Problem) -> Solution:
