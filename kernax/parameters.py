@@ -11,7 +11,6 @@ import numpy as np
 
 from kernax.precision import Array, concrete
 
-
 # The domains of the fields that `positive`, `nonnegative` and `real` declare.
 DECLARED = ("positive", "non-negative", "real")
 
@@ -65,7 +64,7 @@ class Parametrised(Module):
             value = concrete(getattr(self, field.name)) if domain in DECLARED else None
             if value is None:
                 continue
-            allowed = {"positive": value > 0, "non-negative": value >= 0, "real": True}[str(domain)]
+            allowed = value > 0 if domain == "positive" else (value >= 0) | (domain == "real")
             if value.size == 0 or not np.all(allowed & np.isfinite(value)):
                 raise ValueError(f"{type(self).__name__}: {field.name} must be finite and {domain}, got {value}.")
 

@@ -34,7 +34,8 @@ def column_sum(
 
     columns = X.shape[1]
     if columns <= fused:
-        return one_pass(*lax.optimization_barrier((X.T, Z.T)), weights).astype(dtype)
+        x, z = lax.optimization_barrier((X.T, Z.T))
+        return one_pass(x, z, weights).astype(dtype)
 
     def grouped(array: Array) -> Array:
         padding = [(0, -columns % fused)] + [(0, 0)] * (array.ndim - 1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from kernax.linalg.tiles import TileFunction, fold_lower, put, slot, take, transposed
+from kernax.linalg.tiles import TileFunction, as_columns, as_row_tiles, fold_lower, put, slot, take, transposed
 from kernax.precision import Array, dot
 
 # Multiplying by L[j, j]⁻ᵀ errs by eps · cond(L[j, j]). Past eps^(-1/5), one refinement restores a stable solve.
@@ -107,14 +107,6 @@ def _eliminate(rows: Array, first: Array, heights: tuple[int, ...]) -> Array:
     return lax.fori_loop(0, len(rows) // height, panel, jnp.zeros_like(rows))
 
 
-def _as_row_tiles(columns: Array, size: int) -> Array:
-    return columns.reshape(-1, size, columns.shape[1]).swapaxes(1, 2)
-
-
-def _as_columns(row_tiles: Array) -> Array:
-    return row_tiles.swapaxes(1, 2).reshape(-1, row_tiles.shape[1])
-
-
 def solve_lower(factor: Triangular, count: Array, columns: Array) -> Array:
     """L⁻¹ · columns, for columns of shape (rows, t)."""
     tiles = factor.tiles
@@ -126,7 +118,7 @@ def solve_lower(factor: Triangular, count: Array, columns: Array) -> Array:
         rest = lax.fori_loop(0, i, subtract, take(solved, i))
         return put(solved, i, factor.divide(rest, take(tiles, slot(i, i)), i))
 
-    return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
+    return as_columns(lax.fori_loop(0, count, row, as_row_tiles(columns, tiles.shape[1])))
 
 
 def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
@@ -142,7 +134,7 @@ def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
         rest = lax.fori_loop(i + 1, count, subtract, take(solved, i))
         return put(solved, i, factor.divide(rest, take(tiles, slot(i, i)), i, transpose=True))
 
-    return _as_columns(lax.fori_loop(0, count, row, _as_row_tiles(columns, tiles.shape[1])))
+    return as_columns(lax.fori_loop(0, count, row, as_row_tiles(columns, tiles.shape[1])))
 
 
 def invert(factor: Triangular, count: Array) -> TileFunction:

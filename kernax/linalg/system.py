@@ -102,14 +102,14 @@ class System(eqx.Module):
 
     def matvec(self, V: Array) -> Array:
         """B · V for V of shape (N, t), from the lower tiles. Derivatives recompute each tile instead of storing it."""
-        parts = split_rows(V, self.size)
+        parts = tiles.as_row_tiles(V, self.size)
 
         @jax.checkpoint
         def add(total: Array, pair: Array) -> tuple[Array, None]:
-            return add_tile_product(total, self.kernel_tile(*pair), *pair, parts), None
+            return add_tile_product(total, self.kernel_tile(*pair), pair, parts), None
 
         total = lax.scan(add, jnp.zeros_like(parts), tiles.lower_pairs(len(parts)))[0]
-        return total.reshape(V.shape) + self.noise[:, None] * V
+        return tiles.as_columns(total) + self.noise[:, None] * V
 
     def pull_back(self, cotangent: TileFunction, wanted: "System") -> "System":
         """The gradient of ⟨C, B⟩ for the symmetric C whose lower tiles `cotangent` gives.
@@ -151,13 +151,13 @@ class System(eqx.Module):
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), total), jnp.where(self.active, v, 0)
 
 
-def add_tile_product(total: Array, tile: Array, i: Array, j: Array, parts: Array) -> Array:
-    """Add the share of lower tile (i, j) and its mirror to a product; `total` and `parts` are (tiles, size, t)."""
-    right, left = take(parts, j).astype(tile.dtype), take(parts, i).astype(tile.dtype)
-    # The barrier stops XLA from transposing the tile instead of the thin operand.
-    mirrored = lax.optimization_barrier(dot(tiles.transposed(left), tile)).T
-    total = put(total, i, take(total, i) + dot(tile, right).astype(total.dtype))
-    return put(total, j, take(total, j) + jnp.where(i == j, 0, mirrored).astype(total.dtype))
+def add_tile_product(total: Array, tile: Array, pair: Array, parts: Array) -> Array:
+    """Add the share of the lower tile at `pair`, and of its mirror, to a product. `total` and `parts` are row tiles."""
+    i, j = pair
+    # The barrier keeps XLA from transposing the tile instead of the thin results, which takes four times as long.
+    down, across = lax.optimization_barrier((dot(tile, take(parts, j).T), dot(take(parts, i), tile)))
+    total = put(total, i, take(total, i) + down.T)
+    return put(total, j, take(total, j) + jnp.where(i == j, 0, across))
 
 
 def outer_tiles(left: Array, right: Array, size: int) -> TileFunction:

@@ -12,9 +12,16 @@ from jax.sharding import Mesh
 
 from kernax.device import on_cpu
 from kernax.linalg.mesh import device_count, keep_on_devices, sum_over_devices
-from kernax.linalg.system import System
-from kernax.linalg.tiles import lower_pairs, padded_size, put, row_tile, split_rows, take, tile_size
-from kernax.precision import Array, dot
+from kernax.linalg.system import System, add_tile_product
+from kernax.linalg.tiles import (
+    as_columns,
+    as_row_tiles,
+    lower_pairs,
+    padded_size,
+    row_tile,
+    tile_size,
+)
+from kernax.precision import Array
 
 # On the CPU a product with a thin matrix is a quarter faster from tiles of this size than from a factorisation's.
 _LARGE_TILE = 1024
@@ -55,20 +62,16 @@ class TileCache(eqx.Module):
         # Columns of size one cannot leave the range of narrow tiles.
         size = lax.stop_gradient(jnp.max(jnp.abs(V), axis=0)) if self.tiles.dtype != V.dtype else jnp.ones((), V.dtype)
         weighted = system.root_weight[:, None] * (V / jnp.where(size > 0, size, 1))
-        parts = split_rows(weighted.astype(self.tiles.dtype), product_tile_size(len(V))).swapaxes(1, 2)
+        parts = as_row_tiles(weighted.astype(self.tiles.dtype), product_tile_size(len(V)))
         total = sum_over_devices(_share_of_product, mesh, (system, parts), (self.tiles, deal_tiles(len(V), mesh)))
-        return system.root_weight[:, None] * total.swapaxes(1, 2).reshape(V.shape) * size + system.noise[:, None] * V
+        return system.root_weight[:, None] * as_columns(total) * size + system.noise[:, None] * V
 
 
 def _share_of_product(shared: tuple[System, Array], piece: tuple[Array, Array]) -> Array:
     (system, parts), (kept, (pairs,)) = shared, piece
 
     def add(total: Array, tile: Array, pair: Array) -> tuple[Array, None]:
-        i, j = pair
-        # The barriers keep XLA from transposing the tile instead of the thin results, which takes four times as long.
-        down, across = lax.optimization_barrier((dot(tile, take(parts, j).T), dot(take(parts, i), tile)))
-        total = put(total, i, take(total, i) + down.T)
-        return put(total, j, take(total, j) + jnp.where(i == j, 0, across)), None
+        return add_tile_product(total, tile, pair, parts), None
 
     # The extra tile row takes the pairs that only even out the shares.
     total = jnp.zeros((len(parts) + 1, *parts.shape[1:]), system.dtype)

@@ -45,6 +45,16 @@ def split_rows(array: Array, size: int) -> Array:
     return array.reshape(len(array) // size, size, *array.shape[1:])
 
 
+def as_row_tiles(columns: Array, size: int) -> Array:
+    """(N, t) as (tiles, t, size), the layout in which products with a tile are fastest."""
+    return split_rows(columns, size).swapaxes(1, 2)
+
+
+def as_columns(row_tiles: Array) -> Array:
+    """The inverse of `as_row_tiles`."""
+    return lax.collapse(row_tiles.swapaxes(1, 2), 0, 2)
+
+
 def take(stack: Array, index: Array) -> Array:
     """stack[index], without the cost of negative indices."""
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
