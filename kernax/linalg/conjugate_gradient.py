@@ -42,7 +42,7 @@ class Progress(NamedTuple):
     """The state of a solve of B · solution = R.
 
     Attributes:
-        energy: rᵀP⁻¹r for each column at the last step; infinite where the next step starts afresh.
+        image: Bp / pᵀBp for each column's last direction p; zero where the next step starts afresh.
         excess: The goal's value at `residual`, which drifts from the true one between checks.
         checked: The goal's value at the last true residual. The solve has succeeded if it is at most 1.
         stalled: Whether the last check showed too little gain to go on.
@@ -52,7 +52,7 @@ class Progress(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
-    energy: Array
+    image: Array
     excess: Array
     checked: Array
     stalled: Array
@@ -151,9 +151,9 @@ def _inner_product(R: Array) -> Callable[[Array, Array], Array]:
 @jax.jit
 def _start(system: System, R: Array, goal: Goal) -> tuple[Progress, Array]:
     zeros, columns = jnp.zeros_like(R), R.shape[1]
-    excess, afresh = goal(R, zeros, R), jnp.full(columns, jnp.inf, R.dtype)
+    excess = goal(R, zeros, R)
     coefficients = jnp.zeros((_REMEMBERED, 2, columns), R.dtype)
-    state = Progress(zeros, R, zeros, afresh, excess, excess, jnp.array(False), jnp.zeros((), int), coefficients)
+    state = Progress(zeros, R, zeros, zeros, excess, excess, jnp.array(False), jnp.zeros((), int), coefficients)
     signal = replace(system, lam=jnp.zeros_like(system.lam)).diagonal()
     rounding = jnp.finfo(jnp.float32).eps * jnp.sqrt(system.active.sum()) * jnp.max(signal * system.active)
     unweighted = jnp.max(system.kernel.diagonal(system.X, system.dtype))
@@ -166,8 +166,8 @@ def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goa
     # A column solved to the last bit rests while the others go on.
     live = inner(residual, residual) > jnp.finfo(R.dtype).eps ** 2 * inner(R, R)
     descent = preconditioner.solve(residual)
-    energy = jnp.where(live, inner(residual, descent), jnp.inf)
-    weight = jnp.where(live, energy / state.energy, 0)
+    # The usual ratio of successive rᵀP⁻¹r equals this in exact arithmetic, but jams once the residual is replaced.
+    weight = jnp.where(live, -inner(descent, state.image), 0)
     direction = descent + weight * state.direction
     image = matrix.matvec(direction)
     curvature = inner(direction, image)
@@ -181,10 +181,12 @@ def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goa
         solution=solution,
         residual=residual,
         direction=jnp.where(moves, direction, 0),
-        energy=jnp.where(moves, energy, jnp.inf),
+        image=jnp.where(moves, image / curvature, 0),
         excess=excess,
         iterations=state.iterations + 1,
-        coefficients=state.coefficients.at[state.iterations].set(jnp.stack([length, weight]), mode="drop"),
+        coefficients=state.coefficients.at[state.iterations].set(
+            jnp.stack([length, jnp.maximum(weight, 0)]), mode="drop"
+        ),
     )
 
 
@@ -196,7 +198,7 @@ def _check(exact: TileCache, R: Array, goal: Goal, state: Progress) -> Progress:
     close = inner(drift, drift) < 0.3**2 * inner(residual, residual)
     return state._replace(
         residual=residual,
-        energy=jnp.where(close, state.energy, jnp.inf),
+        image=jnp.where(close, state.image, 0),
         excess=excess,
         checked=excess,
         stalled=~(excess < state.checked / 2),

@@ -44,6 +44,13 @@ def test_variances_keep_their_digits_at_low_noise(lam):
     np.testing.assert_allclose(fit.variance(Z)[:, 0], np.diag(expected.covariance), rtol=1e-4)
 
 
+def test_variances_converge_near_the_rounding_of_the_kernel():
+    x, z = np.linspace(0, 4 * np.pi, 100), np.linspace(-1, 13, 9)
+    fit = kx.Ridge(kx.RBF(1.47), 1e-11, solver=kx.ConjugateGradient(1e-6, max_iterations=50)).fit(x, np.sin(x))
+    expected = np.diag(oracles.posterior(fit.model, x, np.sin(x), z).covariance)
+    np.testing.assert_allclose(fit.variance(z), expected, rtol=1e-2)
+
+
 def test_a_loose_tolerance_still_bounds_each_variance_relative_to_itself():
     fit = model(kx.ConjugateGradient(1e-10), 1e-3, (0.7, 0.7, 0.7)).fit(X, y, weight)
     # So little memory also splits the rows of Z into batches.
