@@ -17,8 +17,8 @@ from kernax.solvers.problem import Data, Problem
 
 def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
     """Up to `count` rows of positive weight, in random order."""
-    rows = len(data.X) if data.weight.min() > 0 else np.flatnonzero(data.weight)
-    return rng.choice(rows, min(count, np.count_nonzero(data.weight)), replace=False)
+    rows: Any = len(data.X) if data.weight.min() > 0 else np.flatnonzero(data.weight)
+    return rng.choice(rows, min(count, int(np.count_nonzero(data.weight))), replace=False)
 
 
 class Loss(eqx.Module):
@@ -34,7 +34,8 @@ class Loss(eqx.Module):
     def posed(self, model: Ridge) -> tuple[Solver, Problem]:
         """The solver and the problem at this model's parameters."""
         # A solver that the model names may hold parameters of its own, such as centres.
-        solver = model.solver if jax.tree.structure(model.solver) == jax.tree.structure(self.solver) else self.solver
+        structures = {jax.tree.structure(solver) for solver in (model.solver, self.solver)}
+        solver = model.solver if len(structures) == 1 else self.solver
         return solver, replace(self.problem, kernel=model.kernel, lam=model.lam)
 
     def calibrated_scale(self, model: Ridge) -> Array:

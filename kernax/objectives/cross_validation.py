@@ -98,7 +98,7 @@ class KFold(Objective):
     """
 
     k: Any = eqx.field(default=None, static=True)
-    groups: tuple | None = eqx.field(default=None, static=True, converter=lambda groups: _as_labels(groups))
+    groups: Any = eqx.field(default=None, static=True, converter=lambda groups: _as_labels(groups))
     score: Score = score_field()
 
     @property
@@ -124,7 +124,7 @@ class KFold(Objective):
         # Whole folds, so that no group is on both sides.
         folds = self.folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
         folds = [folds[index] for index in rng.permutation(len(folds))]
-        needed = np.searchsorted(np.cumsum([len(fold) for fold in folds]), count) + 1
+        needed = int(np.searchsorted(np.cumsum([len(fold) for fold in folds]), count)) + 1
         return np.sort(np.concatenate(folds[: min(needed, len(folds) - 1)]))
 
     def folds(self, data: Data, output_shape: tuple[int, ...]) -> list[np.ndarray]:

@@ -102,7 +102,7 @@ class ValidationLoss(Loss):
         return not callable(self.scorer.score)
 
     def in_nats(self, value: float, reference: float) -> tuple[float, float]:
-        terms = np.count_nonzero(np.asarray(self.scored.weight))
+        terms = float(np.count_nonzero(np.asarray(self.scored.weight)))
         if self.scorer.score == "log_density":
             return terms * value, terms
         if self.scorer.score == "squared_error":

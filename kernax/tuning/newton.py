@@ -24,7 +24,8 @@ def descend(landscape: Landscape, point: Point, tol: float, curvature: np.ndarra
     """
     lower, upper = landscape.space.lower, landscape.space.upper
     base = np.eye(len(point.vector)) * np.abs(point.gradient).max() if curvature is None else curvature
-    radius, secants, gained = _FIRST_RADIUS, [], 0.0
+    radius, gained = _FIRST_RADIUS, 0.0
+    secants: list[tuple[np.ndarray, np.ndarray]] = []
     while True:
         if point.curvature is not None:
             base, secants = point.curvature, [s for s in secants[-_MEMORY:] if np.abs(s[0]).max() < _LOCAL_STEP]
