@@ -165,6 +165,9 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         elif not isinstance(objective, Objective):
             rows = rows.subset(np.argsort(rows.position))
         frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen or ()
+        if isinstance(model.solver, Nystrom) and model.solver.centers is not None:
+            # Tuned centres would drift into the blank columns, and off the codes of categories.
+            frozen = [*frozen, "solver.centers"]
         # A user's function need not take weights, and is given them only if they differ.
         weight = rows.weight if np.ptp(rows.weight) else None
         return tune(
@@ -207,4 +210,4 @@ def _fixed_folds(objective: KFold, y: np.ndarray) -> KFold:
     labels = np.empty(len(y), int)
     for label, fold in enumerate(objective.folds(*Data.checked(np.zeros(len(y)), y, None))):
         labels[fold] = label
-    return KFold(groups=labels, score=objective.score)
+    return KFold(groups=tuple(labels), score=objective.score)

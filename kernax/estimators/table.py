@@ -181,5 +181,5 @@ def _read_categories(cells: _Cells, known: Column | None) -> tuple[np.ndarray, C
 def _label(value: Any) -> str | int | float:
     """A category as a plain value that can be saved. 1, 1.0 and True are the same one."""
     if isinstance(value, numbers.Real | np.bool_):
-        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+        return int(value) if float(value).is_integer() else float(value)  # type: ignore[arg-type]
     return str(value)

@@ -283,6 +283,11 @@ def test_past_the_exact_limit_the_fit_is_nystroms_and_says_so(monkeypatch):
     assert rmse(fitted.predict(Z), truth(Z)) < 0.06
 
 
+def test_given_centres_are_in_the_users_units(model):
+    fitted = KernelRegressor(solver=kx.Nystrom(1000 * X)).fit(1000 * X, y)
+    assert_allclose(fitted.predict(1000 * Z), model.predict(Z), atol=NOISE / 10)
+
+
 def test_a_problem_too_large_for_the_chosen_solver_is_refused_before_tuning(monkeypatch):
     monkeypatch.setattr(base, "tune", None)
     with pytest.raises(kx.TooLargeError, match=r"needs [\d,.]+ GB.*Nystrom"):
