@@ -45,6 +45,7 @@ class Case:
     dtype: str = "float64"
     solver: str = "Auto"
     centers: int | None = None
+    variances: bool | None = None  # False lets Nystrom iterate
     memory: int | None = None  # the solver's budget, in bytes
     objective: str = "likelihood"
     estimator: str | None = None  # go through this estimator instead of the core

@@ -50,8 +50,12 @@ def _as_parameter(value: Any) -> Array:
 
 
 class Module(eqx.Module):
-    """A pytree whose methods can be given to `jax.jit`, which hashes them; hashing by value would fail on arrays."""
+    """An Equinox module with ordinary methods."""
 
+    # Equinox makes a pytree of each method that is looked up, which would take half the time of a small call.
+    __getattribute__ = object.__getattribute__
+
+    # `jax.jit(kernel)` hashes the kernel, and arrays cannot be hashed by value.
     __hash__ = object.__hash__
 
 

@@ -43,7 +43,9 @@ class Kernax(OnJax):
 
     def _model(self, parameters: dict[str, Any] | None = None) -> kx.Ridge:
         case, parameters = self.case, parameters or self.parameters()
-        options = {name: value for name in ("centers", "memory") if (value := getattr(case, name))}
+        options = {
+            name: value for name in ("centers", "memory", "variances") if (value := getattr(case, name)) is not None
+        }
         solver = getattr(kx, case.solver)(**options)
         kernel = self.kernel(parameters)
         return kx.Ridge(kernel, parameters["lam"], mean=case.mean, solver=solver, dtype=np.dtype(case.dtype))

@@ -17,6 +17,9 @@ _FUSED_COLUMNS = 16
 # Up to this many columns, differences are as fast as a matrix product.
 _FEW_COLUMNS = 2
 
+# Past this many columns, copying the rows costs more than a pass over the tile.
+_MANY_COLUMNS = 128
+
 # |x|² + |z|² − 2x·z errs by eps·|z|². These bounds on |z|², in lengthscales, keep that near 1e-13 and 1e-5.
 _LARGEST_NORM = {8: 512.0, 4: 64.0}
 
@@ -73,7 +76,10 @@ def _centred(X: Array, Z: Array) -> tuple[Array, Array]:
 
 
 def _expanded(x: Array, z: Array, x_term: Array, z_term: Array, dtype: Any) -> Array:
-    """x_term + z_term − 2 x·z for every pair of rows, as one matrix product."""
+    """x_term + z_term − 2 x·z for every pair of rows."""
+    if x.shape[1] > _MANY_COLUMNS:
+        return (x_term[:, None] + z_term).astype(dtype) - 2 * dot(x.astype(dtype), z.astype(dtype).T)
+    # As one matrix product, this saves a pass over the tile.
     left = jnp.column_stack([-2 * x, x_term, jnp.ones_like(x_term)])
     right = jnp.column_stack([z, jnp.ones_like(z_term), z_term])
     return dot(left.astype(dtype), right.astype(dtype).T)

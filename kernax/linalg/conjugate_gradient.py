@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from kernax.linalg.preconditioner import Preconditioner
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import TileCache, cached, uncached
 from kernax.parameters import replace
 from kernax.precision import Array, namespace, transforming
+from kernax.progress import progress_bar
 
 # goal(R, solution, residual) is the residual's size over what is allowed: at most 1 when the solve is good enough.
 Goal = jax.tree_util.Partial
@@ -69,14 +69,16 @@ def solve(
     max_iterations: int,
     cache_memory: float,
     mesh: Mesh | None,
-    progress: bool,
 ) -> Progress:
     """Iterate on B · solution = R until the true residual meets `goal`, stops falling, or `max_iterations` is reached.
 
     Float32 tiles go first where λ allows. Tiles of the system's own dtype take over if those stall.
     """
     state, narrow_suits = _start(system, R, goal)
-    bar = _Bar(state, progress)
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    bar = progress_bar("Conjugate gradients", total=1.0, bar_format=layout)
+    # A copy, since each step takes over the last state's memory.
+    show = partial(_shown, bar, _read(state.excess)[0] + 0)
 
     def unfinished(state: Progress) -> Array:
         checked, stalled, iterations = _read(state.checked, state.stalled, state.iterations)
@@ -93,7 +95,7 @@ def solve(
         matrix = cached(system, mesh, dtype, cache_memory)
 
         def stretch(state: Progress) -> Progress:
-            state = _repeat(descending, lambda state: bar.show(_step(matrix, preconditioner, R, goal, state)), state)
+            state = _repeat(descending, lambda state: show(_step(matrix, preconditioner, R, goal, state)), state)
             return _check(uncached(system, mesh), R, goal, state)
 
         return _repeat(unfinished, stretch, state)
@@ -124,21 +126,14 @@ def _when(condition: Array, step: Callable, state: Progress) -> Progress:
     return step(state) if condition else state
 
 
-class _Bar(tqdm):
-    """The share of the way from the first residual to the goal, on a log scale. It appears only on long solves."""
-
-    def __init__(self, first: Progress, wanted: bool):
-        layout = "Conjugate gradients: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        super().__init__(total=1.0, delay=3, leave=False, bar_format=layout, disable=transforming() or not wanted)
-        self.first_excess = first.excess
-
-    def show(self, state: Progress) -> Progress:
-        if not self.disable:
-            first, now = float(self.first_excess), float(state.excess)
-            done = 1 - np.log(max(now, 1)) / np.log(first) if now < first else 0
-            self.set_postfix_str(f"iteration {state.iterations}", refresh=False)
-            self.update(max(done - self.n, 0))
-        return state
+def _shown(bar: Any, first: Array, state: Progress) -> Progress:
+    """Show the share of the way from the first residual to the goal, on a log scale."""
+    if not bar.disable:
+        first, now = float(first), float(state.excess)
+        done = 1 - np.log(max(now, 1)) / np.log(first) if now < first else 0
+        bar.set_postfix_str(f"iteration {state.iterations}", refresh=False)
+        bar.update(max(done - bar.n, 0))
+    return state
 
 
 def _inner_product(R: Array) -> Callable[[Array, Array], Array]:

@@ -1,6 +1,5 @@
 """A sparse inverse Cholesky factor that predicts each row from the few earlier rows most like it (Vecchia)."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,13 +7,14 @@ from jax import lax
 from kernax.device import on_cpu
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile
+from kernax.parameters import Module
 from kernax.precision import Array, dot
 
 # Entries in a row of the factor: the row itself and its neighbours.
 GROUP = 16
 
 
-class SparseRoot(eqx.Module):
+class SparseRoot(Module):
     """The lower-triangular G with G[i, members[i]] = values[i], both (N, GROUP). Row i is its own last member."""
 
     members: Array

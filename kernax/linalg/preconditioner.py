@@ -4,7 +4,6 @@ P = LLᵀ + (GᵀG)⁻¹. The low-rank L holds what is smooth in the kernel, and
 Either alone fails on common data: L on rough kernels and short lengthscales, G on smooth kernels of many columns.
 """
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +13,7 @@ from kernax.linalg.low_rank import column_panel, panel_width, pivoted_cholesky
 from kernax.linalg.neighbours import SparseRoot, nearest_earlier, whiten
 from kernax.linalg.system import System
 from kernax.linalg.tiles import transposed
+from kernax.parameters import Module
 from kernax.precision import Array, dot
 
 # The share of what L leaves that G models. With all of it, G spreads the many eigenvalues of P⁻¹B that L alone gathers
@@ -26,7 +26,7 @@ def rounding_level(system: System) -> Array:
     return 16 * jnp.finfo(system.dtype).eps * jnp.sum(system.diagonal(), where=system.active)
 
 
-class Preconditioner(eqx.Module):
+class Preconditioner(Module):
     """P⁻¹ = Gᵀ (I + WWᵀ)⁻¹ G with W = GL of shape (N, rank), and the tiled Cholesky factor of I + WᵀW."""
 
     root: SparseRoot

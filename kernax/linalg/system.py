@@ -9,7 +9,7 @@ from jax import lax
 
 from kernax.linalg import tiles
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
-from kernax.parameters import DECLARED, parameters
+from kernax.parameters import DECLARED, Module, parameters
 from kernax.precision import Array, dot
 
 
@@ -21,14 +21,19 @@ class Blocks(Protocol):
     def diagonal(self, X: Array, dtype: Any) -> Array: ...
 
 
+def _strip_width(Z: Array, X: Array) -> int:
+    """Rows of X per block: several tiles if Z has few rows, or so many columns that preparing it for each is costly."""
+    size = tiles.tile_size(len(X))
+    most = max(size, size * size // len(Z), min(4 * X.shape[1], 2048))
+    return max(width for width in range(size, min(most, len(X)) + 1, size) if len(X) % width == 0)
+
+
 def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) -> Array:
     """k(Z, X) · V for one chunk of rows Z, with X and V padded to whole tiles.
 
     Tiles are computed in `dtype`, by default V's, and summed in V's.
     """
-    size, dtype = tiles.tile_size(len(X)), dtype or V.dtype
-    if len(Z) * len(X) <= size * size:
-        size = len(X)
+    size, dtype = _strip_width(Z, X), dtype or V.dtype
 
     @jax.checkpoint
     def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
@@ -40,13 +45,19 @@ def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) ->
     return lax.scan(add, jnp.zeros((len(Z), V.shape[1]), V.dtype), (split_rows(X, size), split_rows(V, size)))[0]
 
 
+def cross_strips(kernel: Blocks, Z: Array, X: Array, factors: Array) -> Array:
+    """k(Z, X) · diag(factors) as (strips, len(Z), width), for one chunk of rows Z and X padded to whole tiles."""
+    width = _strip_width(Z, X)
+    strip = jax.checkpoint(lambda part: kernel.block(Z, part[0], factors.dtype) * part[1])
+    return lax.map(strip, (split_rows(X, width), split_rows(factors, width)))
+
+
 def cross_matrix(kernel: Blocks, Z: Array, X: Array, dtype: Any) -> Array:
     """k(Z, X) for one chunk of rows Z, with X padded to whole tiles."""
-    blocks = lax.map(jax.checkpoint(lambda part: kernel.block(Z, part, dtype)), split_rows(X, tiles.tile_size(len(X))))
-    return blocks.swapaxes(0, 1).reshape(len(Z), len(X))
+    return tiles.as_columns(cross_strips(kernel, Z, X, jnp.ones(len(X), dtype))).T
 
 
-class System(eqx.Module):
+class System(Module):
     """B = S K S + λI with S = diag(√weight), so that (K + λ / weight)⁻¹ = S B⁻¹ S.
 
     A row of weight zero, padding included, is a row of the identity and affects nothing.
@@ -156,8 +167,9 @@ def add_tile_product(total: Array, tile: Array, pair: Array, parts: Array) -> Ar
     i, j = pair
     # The barrier keeps XLA from transposing the tile instead of the thin results, which takes four times as long.
     down, across = lax.optimization_barrier((dot(tile, take(parts, j).T), dot(take(parts, i), tile)))
-    total = put(total, i, take(total, i) + down.T)
-    return put(total, j, take(total, j) + jnp.where(i == j, 0, across))
+    # One scatter updates in place, where two slice updates make XLA copy the whole total.
+    shares = jnp.stack([down.T, jnp.where(i == j, 0, across)]).astype(total.dtype)
+    return total.at[pair].add(shares, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def outer_tiles(left: Array, right: Array, size: int) -> TileFunction:

@@ -21,6 +21,7 @@ from kernax.linalg.tiles import (
     row_tile,
     tile_size,
 )
+from kernax.parameters import Module
 from kernax.precision import Array
 
 # On the CPU a product with a thin matrix is a quarter faster from tiles of this size than from a factorisation's.
@@ -49,7 +50,7 @@ def _tile(system: System, pair: Array, dtype: Any) -> Array:
     return system.kernel.block(row_tile(system.X, pair[0], size), row_tile(system.X, pair[1], size), dtype)
 
 
-class TileCache(eqx.Module):
+class TileCache(Module):
     """B, with the first few of each device's tiles of K kept in memory. All tiles have the dtype of those."""
 
     system: System

@@ -109,10 +109,10 @@ def lower_pairs(count: int) -> np.ndarray:
 
 
 def chunk_size(rows: int, light: bool = False) -> int:
-    """How many of `rows` rows to handle at a time: one of a few sizes, and bounded. `light` work keeps no row of K."""
+    """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory."""
     sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
-    if light and rows > 8 * sizes[-1]:
-        return 4 * sizes[-1]
+    if light and rows > 4 * sizes[-1]:
+        return (4 if rows > 16 * sizes[-1] else 2) * sizes[-1]
     return next((size for size in sizes if rows <= size), sizes[-1])
 
 

@@ -3,7 +3,6 @@
 import abc
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -21,7 +20,7 @@ def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
     return rng.choice(rows, min(count, int(np.count_nonzero(data.weight))), replace=False)
 
 
-class Loss(eqx.Module):
+class Loss(Module):
     """An objective bound to data that is checked and laid out once. It is a pytree, and traceable in the model."""
 
     solver: Solver

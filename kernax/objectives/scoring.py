@@ -10,6 +10,7 @@ import numpy as np
 
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
+from kernax.parameters import Module
 from kernax.precision import Array, full_precision
 from kernax.solvers.problem import Data
 
@@ -29,7 +30,7 @@ def score_field() -> Any:
     return eqx.field(default="squared_error", static=True, converter=checked)
 
 
-class Scorer(eqx.Module):
+class Scorer(Module):
     """A score, with what a user's function needs to see arrays shaped like the user's y."""
 
     score: Score = eqx.field(static=True)

@@ -8,6 +8,7 @@ import equinox as eqx
 
 from kernax.device import require_memory
 from kernax.kernels import Kernel
+from kernax.parameters import Module
 from kernax.precision import Array
 from kernax.solvers.problem import Data, Problem
 
@@ -21,7 +22,7 @@ class SolverError(ValueError):
     """A solver could not reach an answer that it can vouch for."""
 
 
-class Report(eqx.Module):
+class Report(Module):
     """How a fit was computed.
 
     Attributes:
@@ -49,7 +50,7 @@ class Report(eqx.Module):
         return f"Report(solver={self.solver!r}, {values}, note={self.note!r})"
 
 
-class Posterior(eqx.Module):
+class Posterior(Module):
     """What a fit keeps and saves. Its methods are traceable, and take one chunk of rows Z (m, d).
 
     Variances need a `cache`, such as a factor, which is large and so is rebuilt rather than saved.
@@ -99,7 +100,7 @@ class Posterior(eqx.Module):
 Solution = tuple[Posterior, Any, Report]
 
 
-class Solver(eqx.Module):
+class Solver(Module):
     """A way to solve a `Problem`.
 
     Callers `select` a solver for a job, let it `lay_out` the data, and then call the job's method.

@@ -44,7 +44,6 @@ class ConjugateGradient(DualSolver):
         mesh: A `jax.sharding.Mesh` whose devices share the tiles. It is never saved.
         max_iterations: Steps after which a solve fails.
         probes: How many probes estimate the log-determinant. Its error falls as 1 / √probes.
-        progress: Whether a solve that lasts more than a few seconds shows a progress bar.
 
     Example:
         >>> import kernax as kx
@@ -58,7 +57,6 @@ class ConjugateGradient(DualSolver):
     mesh: Mesh | None = mesh_field()
     max_iterations: int = eqx.field(default=1000, static=True, converter=positive_integer("max_iterations"))
     probes: int = eqx.field(default=16, static=True, converter=positive_integer("probes"))
-    progress: bool = eqx.field(default=True, static=True, converter=bool)
 
     exact_evidence: ClassVar[bool] = False
     iterates: ClassVar[bool] = True
@@ -100,7 +98,7 @@ class ConjugateGradient(DualSolver):
         """The preconditioner, of a size that leaves room for `columns` right-hand sides."""
         budget = self._budget(system.X)
         system, preconditioner = _prepare(system, budget.rank(columns), self.mesh)
-        return IterativeFactor(system, preconditioner, budget, self.tol, self.max_iterations, self.progress, self.mesh)
+        return IterativeFactor(system, preconditioner, budget, self.tol, self.max_iterations, self.mesh)
 
     def fit(self, problem: Problem) -> Solution:
         system, R, goal = _pose(problem, self.tol)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernax.kernels.matrices import symmetric_matrix
-from kernax.linalg.system import System, cross_matrix, multiply, outer_tiles
-from kernax.linalg.tiles import dense
+from kernax.linalg.system import System, cross_strips, multiply, outer_tiles
+from kernax.linalg.tiles import as_columns, dense, split_rows
 from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.base import Folds, Posterior, Solution, Solver
 from kernax.solvers.factor import Factor, nan_unless, relative_norm, residual_limit, solve
@@ -101,13 +101,15 @@ class DualPosterior(Posterior):
 def _variance_terms(posterior: DualPosterior, Z: Array, joint: bool) -> tuple[Array, Array, Array]:
     """R = S k(X, Z), and the prior's and the trend's variances at Z, or their covariances if `joint`."""
     system, solution = posterior.system, posterior.solution
-    rows = cross_matrix(system.kernel, Z, system.X, system.dtype) * system.root_weight
+    # Strips are the layout that the tiled solve takes, so XLA need not transpose them.
+    strips = cross_strips(system.kernel, Z, system.X, system.root_weight)
+    solved_basis = split_rows(solution.solved_basis, strips.shape[2])
     # The part of H(Z) that R does not account for.
-    gap = posterior.trend.basis(Z, system.dtype) - dot(rows, solution.solved_basis)
+    gap = posterior.trend.basis(Z, system.dtype) - dot(strips, solved_basis).sum(axis=0)
     weighted = dot(gap, solution.inverse_gram)
     if joint:
-        return rows.T, symmetric_matrix(system.kernel, Z, system.dtype), dot(weighted, gap.T)
-    return rows.T, system.kernel.diagonal(Z, system.dtype), jnp.sum(weighted * gap, axis=1)
+        return as_columns(strips), symmetric_matrix(system.kernel, Z, system.dtype), dot(weighted, gap.T)
+    return as_columns(strips), system.kernel.diagonal(Z, system.dtype), jnp.sum(weighted * gap, axis=1)
 
 
 @jax.jit

@@ -8,7 +8,8 @@ from kernax.linalg.tiles import TileFunction, dense, padded_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, full_precision, transforming
 from kernax.solvers.base import Job, Report, Solution, SolverError
-from kernax.solvers.dual import DualSolver, Factor, relative_norm
+from kernax.solvers.dual import DualSolver
+from kernax.solvers.factor import Factor, true_residual
 from kernax.solvers.problem import Problem
 
 
@@ -59,7 +60,7 @@ class EigenFactor(Factor):
 
     def report(self, system: System, alpha: Array, target: Array, Y: Array) -> Report:
         # A least-squares solution need not have a small residual.
-        residual = relative_norm(system.matvec(alpha) - target, Y)
+        residual = true_residual(system, alpha, target, Y)
         return Report("Eigen", self.sound() & jnp.isfinite(residual), residual, jnp.sum(self.kept & self.counted))
 
     def unexplained(self, H: Array) -> Array:

@@ -4,18 +4,21 @@ import abc
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction
+from kernax.parameters import Module
 from kernax.precision import Array, dot
 from kernax.solvers.base import Report
 
+_MOST_CHECKED_OUTPUTS = 32
 
-class Factor(eqx.Module):
+
+class Factor(Module):
     """Whatever makes solving with B quick. Right-hand sides are (N, t), and zero in rows of weight zero."""
 
     @abc.abstractmethod
@@ -67,7 +70,7 @@ class Factor(eqx.Module):
 
     def report(self, system: System, alpha: Array, target: Array, Y: Array) -> Report:
         """Judge the solution `alpha` of B α = target by its true residual, relative to Y."""
-        residual = relative_norm(system.matvec(alpha) - target, Y)
+        residual = true_residual(system, alpha, target, Y)
         ok = self.sound() & (residual <= residual_limit(system.dtype))
         return Report(type(self).__name__.removesuffix("Factor"), ok, residual, system.active.sum())
 
@@ -88,6 +91,18 @@ def relative_norm(columns: Array, reference: Array) -> Array:
     unit = jnp.abs(reference).max(axis=0)
     size, scale = (jnp.linalg.norm(array / jnp.where(unit > 0, unit, 1), axis=0) for array in (columns, reference))
     return jnp.max(size / jnp.where(scale > 0, scale, 1))
+
+
+def true_residual(system: System, alpha: Array, target: Array, Y: Array) -> Array:
+    """‖Bα − target‖ / ‖Y‖ for the worst output; for many, an estimate of the root of the sum of their squares."""
+    if Y.shape[1] <= _MOST_CHECKED_OUTPUTS:
+        return relative_norm(system.matvec(alpha) - target, Y)
+    # Checking each would double the cost of the solve, and a random sum errs by as much as its worst term.
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], (Y.shape[1], 4)).astype(Y.dtype)
+    peak = jnp.abs(Y).max(axis=0)
+    size = jnp.where(peak > 0, peak * jnp.linalg.norm(Y / peak, axis=0), 1)
+    mixing = signs / size[:, None]
+    return jnp.linalg.norm(system.matvec(dot(alpha, mixing)) - dot(target, mixing), axis=0).max()
 
 
 def nan_unless(ok: Array, tree: Any) -> Any:

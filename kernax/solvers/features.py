@@ -7,7 +7,6 @@ in a basis θ = Pu chosen to be well conditioned, where the normal equations are
 import abc
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +14,7 @@ from jax import lax
 from kernax.kernels import Kernel
 from kernax.linalg.gram import assemble, gram_blocks, inverse_root
 from kernax.linalg.tiles import padded_size
+from kernax.parameters import Module
 from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.base import Folds, Job, Solver
 from kernax.solvers.factor import nan_unless, residual_limit
@@ -42,7 +42,7 @@ class Columns(NamedTuple):
         return jnp.hstack([dot(R.T.astype(part.dtype), part).astype(R.dtype) for part in self]).T
 
 
-class Design(eqx.Module):
+class Design(Module):
     """The M columns A(x): m features, then the trend's q."""
 
     kernel: Kernel
@@ -63,7 +63,7 @@ class Design(eqx.Module):
         return jnp.append(True, jnp.any(self.trend.whitening != 0, axis=0)).astype(dtype)
 
 
-class Basis(eqx.Module):
+class Basis(Module):
     """A design in the coordinates u, with the λ to solve at."""
 
     design: Design

@@ -37,7 +37,6 @@ class IterativeFactor(Factor):
     budget: Budget = eqx.field(static=True)
     tol: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
-    progress: bool = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
 
     def run(self, R: Array, goal: Goal, columns: int | None = None) -> Progress:
@@ -54,7 +53,6 @@ class IterativeFactor(Factor):
             max_iterations=self.max_iterations,
             cache_memory=self.budget.for_tiles(self.preconditioner.rank, columns or R.shape[1]),
             mesh=self.mesh,
-            progress=self.progress,
         )
         if transforming():
             return state._replace(solution=nan_unless(state.checked <= 1, state.solution))

@@ -12,13 +12,14 @@ from kernax.checks import as_inputs, as_targets, as_weights
 from kernax.device import on_cpu
 from kernax.kernels import Kernel
 from kernax.linalg.tiles import padded_size
+from kernax.parameters import Module
 from kernax.precision import Array, dot, safe_sqrt, transforming, widest
 from kernax.solvers.rows import Pass, Rows
 
 MEANS = ("zero", "constant", "linear")
 
 
-class Data(eqx.Module):
+class Data(Module):
     """Rows to fit: X (n, d), y (n, t) and weight (n,). Padding has weight zero, and starts at row `rows`."""
 
     X: Array
@@ -50,7 +51,7 @@ class Data(eqx.Module):
         return Rows(self.X, self.y, self.weight)
 
 
-class Trend(eqx.Module):
+class Trend(Module):
     """The unpenalised part of the mean, offset + H(x) · β, where solvers estimate β by generalised least squares.
 
     Attributes:
@@ -105,7 +106,7 @@ def _whiten(origin: Array, moments: Array) -> tuple[Array, Array]:
     return origin + shift, inverse_spread[:, None] * vectors * jnp.where(independent, lax.rsqrt(values), 0)
 
 
-class Problem(eqx.Module):
+class Problem(Module):
     """Fit y ≈ trend + f, where f has covariance `kernel` and row i has noise variance lam / weight[i].
 
     `dtype` is that of the large arrays. Inputs and parameters stay as wide as JAX allows, so centring loses nothing.

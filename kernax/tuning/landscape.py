@@ -12,7 +12,7 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
 from kernax.objectives.likelihood import LikelihoodLoss
-from kernax.parameters import DECLARED, parameters, replace
+from kernax.parameters import DECLARED, Module, parameters, replace
 from kernax.precision import Array, to_numpy
 from kernax.solvers.cholesky import least_pivot
 from kernax.solvers.dual import DualSolver
@@ -33,7 +33,7 @@ class Point(NamedTuple):
     lam: np.ndarray
 
 
-class Surface(eqx.Module):
+class Surface(Module):
     """The traceable part: the loss at a vector.
 
     Attributes:
@@ -91,12 +91,14 @@ class Landscape:
     reference: float = 1.0
 
     @staticmethod
-    def of(space: Space, loss: Loss, tick: Callable[[], Any], curved: bool = True) -> "Landscape":
+    def of(
+        space: Space, loss: Loss, tick: Callable[[], Any], curved: bool = True, least_floor: float = 0.0
+    ) -> "Landscape":
         """The landscape of `loss`, with its data sent to the device once."""
         limits, floor = space.lam_limits, None
         if limits is not None and limits[0] == 0 and loss.factors_kernel:
             dtype, rows = loss.problem.dtype, len(loss.problem.data.X)
-            floor = np.array(max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(rows, dtype)))
+            floor = np.array(max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(rows, dtype), least_floor))
         arrays, rest = eqx.partition(loss, eqx.is_array)
         surface = Surface(space, eqx.combine(jax.device_put(arrays), rest), floor)
         return Landscape(surface, tick, curved and surface.has_curvature)

@@ -44,6 +44,10 @@ _CHEAP_ROWS, _CHEAP_ROUNDS = 128, ((12, 1 / 2), (40, 0))
 _SUBSET_TOL, _ANCHOR_SIGMA = 0.3, 3.0
 
 
+# A subset may look free of noise where the whole is not, so its λ stays above this share of the kernel's size.
+_SUBSET_FLOOR = 1e-6
+
+
 class Proposal(NamedTuple):
     """The winner: where it started, where it ended, and the likelihood's curvature there per row."""
 
@@ -120,7 +124,9 @@ def propose(
         """The likelihood of the first `count` rows, in the program compiled for `capacity` rows."""
         solver, problem = replace(given, solver=Cholesky()).pose(data.subset(slice(count)), "evidence")
         problem = replace(problem, data=data.subset(slice(count)).padded(padded_size(capacity)))
-        landscape = Landscape.of(racing, LikelihoodLoss(solver, problem), record.tick)
+        landscape = Landscape.of(
+            racing, LikelihoodLoss(solver, problem), record.tick, least_floor=_SUBSET_FLOOR * (count < rows)
+        )
         landscape.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
         return landscape
 
@@ -157,4 +163,4 @@ def propose(
                 note(winner, count)
     assert winner.point.curvature is not None
     origin = space.model(winner.origin)
-    return Proposal(origin, space.model(winner.point.vector), winner.point.curvature / count)
+    return Proposal(origin, winner.landscape.model(winner.point), winner.point.curvature / count)

@@ -31,7 +31,7 @@ _calibrated_scale = eqx.filter_jit(lambda loss, model: loss.calibrated_scale(mod
 
 @dataclass
 class Search:
-    """The options of `tune`. `declared` is `space` without the leaves that no field declares, such as a network's."""
+    """The options of `tune`. `declared` is `space` without a network's weights or a solver's centres."""
 
     space: Space
     declared: Space

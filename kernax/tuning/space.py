@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.model import Ridge
-from kernax.parameters import DECLARED, Parameter, parameters, replace
+from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import Array, namespace
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
         return slice(self.start, self.start + int(np.prod(self.shape)))
 
 
-class Space(eqx.Module):
+class Space(Module):
     """Converts between models and vectors. Frozen leaves are not in the vector, so nothing can move them.
 
     Attributes:
@@ -59,7 +59,7 @@ class Space(eqx.Module):
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
         held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")}
         bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
-        free = {leaf.path for leaf in tunable if leaf.domain in DECLARED or not declared_only} - held - {"scale"}
+        free = {leaf.path for leaf in tunable if _in_formula(leaf) or not declared_only} - held - {"scale"}
         slots: list[Slot] = []
         limits = []
         for index, leaf in enumerate(leaves):
@@ -69,7 +69,7 @@ class Space(eqx.Module):
                 _limits(leaf, bounded[leaf.path], logarithmic)
             if leaf.path in free and not (logarithmic and np.all(leaf.value == 0)):
                 start = slots[-1].span.stop if slots else 0
-                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, leaf.domain in DECLARED))
+                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, _in_formula(leaf)))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
         lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
         if weighed["scale"]:
@@ -128,6 +128,11 @@ class Space(eqx.Module):
     def slot(self, path: str) -> Slot | None:
         """The slot of a free leaf."""
         return next((slot for slot in self.slots if slot.path == path), None)
+
+
+def _in_formula(leaf: Parameter) -> bool:
+    """Whether a leaf is λ or a declared parameter of the kernel, rather than a network's weights or centres."""
+    return leaf.domain in DECLARED and not leaf.path.startswith("solver.")
 
 
 def _flatten(slots: Iterable[Slot], values: list[Array]) -> np.ndarray:

@@ -95,7 +95,7 @@ def test_a_solve_shows_progress_and_can_be_interrupted(monkeypatch):
         if len(shown) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(conjugate_gradient.tqdm, "update", interrupt)
+    monkeypatch.setattr("tqdm.tqdm.update", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model(kx.ConjugateGradient(1e-10)).fit(X, y, weight)
     assert 0 < shown[-1] < 1

@@ -1,0 +1,40 @@
+"""Tuning past `max_rows`, and tuning Nyström's centres."""
+
+import numpy as np
+import pytest
+
+import kernax as kx
+
+rng = np.random.default_rng(0)
+x = rng.uniform(0, 10, 500)
+y = np.sin(x) + 0.2 * rng.normal(size=500)
+grid = np.linspace(0, 10, 60)
+
+
+@pytest.mark.parametrize("solver", [kx.Auto(), kx.ConjugateGradient(), kx.Nystrom(30)], ids=lambda s: type(s).__name__)
+def test_a_subset_then_all_rows_give_a_good_calibrated_model(solver):
+    result = kx.tune(kx.Ridge(1.0 * kx.RBF(), solver=solver), x, y, max_rows=60)
+    assert (result.loss_name, result.rows) == ("mean squared error on 50 held-out rows", 450)
+    fit = result.model.fit(x, y)
+    assert np.sqrt(np.mean((fit.predict(grid) - np.sin(grid)) ** 2)) < 0.05
+    np.testing.assert_allclose(np.sqrt(fit.variance(grid, noise=True)), 0.2, rtol=0.15)
+
+
+def test_with_lam_frozen_the_loss_is_the_subsets_and_says_so():
+    result = kx.tune(kx.Ridge(1.0 * kx.RBF(), lam=0.04), x, y, max_rows=60, frozen="lam")
+    assert (result.loss_name, result.rows, result.model.lam) == ("MarginalLikelihood on a random 60 rows", 60, 0.04)
+
+
+def test_a_holdout_set_judges_lam_at_full_size():
+    objective = kx.Holdout(grid, np.sin(grid))
+    result = kx.tune(kx.Ridge(1.0 * kx.RBF()), x, y, objective=objective, max_rows=60)
+    assert result.rows == 500
+    np.testing.assert_allclose(result.loss, objective(result.model, x, y), rtol=1e-8)
+
+
+def test_centres_spread_out_to_cover_the_data():
+    model = kx.Ridge(1.0 * kx.RBF(), solver=kx.Nystrom(np.linspace(3, 6, 8)))
+    moved, fixed = (kx.tune(model, x[:60], y[:60], frozen=frozen) for frozen in ((), "solver"))
+    np.testing.assert_array_equal(fixed.model.solver.centers, model.solver.centers)
+    assert moved.loss < fixed.loss - 1
+    assert np.ptp(moved.model.solver.centers) > 6
