@@ -143,7 +143,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--splits", type=int, help="how many splits of each set; by default as its target needs")
     parser.add_argument("--all-intervals", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "accuracy.json")
+    parser.add_argument("--out", type=Path, default=Path("results/accuracy.json"))
     options = parser.parse_args(arguments)
     if missing := [name for name in options.sets if not (options.data / f"{name}.npz").exists()]:
         parser.error(f"{options.data} has no .npz file for {', '.join(missing)}; choose others with --sets")

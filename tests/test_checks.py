@@ -114,3 +114,16 @@ def test_a_fit_does_not_follow_later_changes_to_the_arrays(rows):
     before = fit.predict(X)
     inputs[:], targets[:] = 7, 7
     assert_array_equal(fit.predict(X), before)
+
+
+def test_tables_must_agree_on_their_columns():
+    table, targets = pd.DataFrame({"a": [0.0, 1.0], "b": [5.0, 3.0]}), [1.0, 2.0]
+    model, swapped = kx.Ridge(kx.RBF()), table[["b", "a"]]
+    for call in (
+        lambda: model.fit(table, targets).predict(swapped),
+        lambda: model.kernel(table, swapped),
+        lambda: kx.Holdout(swapped, targets)(model, table, targets),
+        lambda: kx.tune(model, table, targets, objective=kx.Holdout(swapped, targets)),
+    ):
+        with pytest.raises(ValueError, match=r"has the columns \['b', 'a'\], but X has \['a', 'b'\]"):
+            call()

@@ -9,6 +9,7 @@ import numpy as np
 from kernax.kernels import After
 from kernax.saving.encode import declared_fields
 from kernax.saving.table import SPARSE, class_named
+from kernax.solvers.dual import DualPosterior
 
 
 class Decoder:
@@ -74,7 +75,7 @@ class Decoder:
         instance: Any = object.__new__(cls)
         for name, value in fields.items():
             object.__setattr__(instance, name, value)
-        return instance
+        return instance.retiled() if cls is DualPosterior else instance
 
 
 def _random_state(state: tuple) -> np.random.RandomState:

@@ -11,16 +11,18 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kernax.kernels.matrices import symmetric_matrix
 from kernax.linalg.system import System, cross_strips, multiply, outer_tiles
 from kernax.linalg.tiles import as_columns, dense, split_rows
+from kernax.parameters import replace
 from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.base import Folds, Posterior, Solution, Solver
 from kernax.solvers.factor import Factor, nan_unless, relative_norm, residual_limit, solve
 from kernax.solvers.folds import fold_blocks, solve_folds, times_blocks
-from kernax.solvers.problem import Problem, Trend
+from kernax.solvers.problem import Data, Problem, Trend
 
 
 def scaled(problem: Problem) -> tuple[System, Array, Array]:
@@ -95,6 +97,25 @@ class DualPosterior(Posterior):
 
     def coefficients(self, rows: int) -> Array:
         return (self.system.root_weight[:, None] * self.solution.alpha)[:rows]
+
+    def retiled(self) -> "DualPosterior":
+        """Padded to whole tiles here, for a posterior that was made on another device or by another version."""
+        system, axis = self.system, self.system.X.ndim - 2
+        rows = np.zeros(system.X.shape[axis])
+        missing = len(self.solver.lay_out(Data(rows, rows, rows, system.rows)).X) - len(rows)
+        if missing == 0:
+            return self
+
+        def pad(array: Array, mode: Any = "constant") -> Array:
+            return np.pad(array, [(0, missing * (index == axis)) for index in range(array.ndim)], mode)
+
+        solution = self.solution._replace(alpha=pad(self.solution.alpha), solved_basis=pad(self.solution.solved_basis))
+        system = replace(system, X=pad(system.X, "edge"), root_weight=pad(system.root_weight))
+        return replace(self, system=system, solution=solution)
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update(state)
+        vars(self).update(vars(self.retiled()))
 
 
 @partial(jax.jit, static_argnums=2)

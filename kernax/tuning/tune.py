@@ -20,6 +20,9 @@ from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
 from kernax.tuning.space import Space
 
+# A subset's optimum only stands in for the whole's, so the last fraction of a nat is not worth its steps.
+_SUBSET_TOL_FACTOR = 30
+
 # A kernel with no amplitude to tune is taken to be a slip if y's variance over its own lies outside these.
 _PLAUSIBLE_VARIANCE_RATIO = (1e-4, 1e2)
 
@@ -109,6 +112,7 @@ def tune(
             else:
                 index = np.sort(random_rows(data, int(limit), rng))
                 name = f"{objective.name} on a random {len(index):,} rows"
+                search.tol *= _SUBSET_TOL_FACTOR
                 outcome = search.run(objective.subset(index), name, data.subset(index), output_shape)
                 large.retune_lam(space, data, objective, rng, record)
         except KeyboardInterrupt:

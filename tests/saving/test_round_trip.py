@@ -1,6 +1,7 @@
 """What is saved comes back the same."""
 
 import functools
+import pickle
 
 import equinox as eqx
 import jax
@@ -133,3 +134,15 @@ def test_any_other_object_is_saved_as_a_reference_only_on_request(again):
 def test_refuses_what_it_would_lose(again, value):
     with pytest.raises(ValueError, match="Cannot save"):
         again(value)
+
+
+def test_a_fit_opens_where_tiles_have_another_size(tmp_path, monkeypatch):
+    inputs = np.linspace(0, 5, 40)
+    fit = kx.Ridge(kx.RBF(), 0.1, mean="constant").fit(inputs, np.sin(inputs))
+    expected = fit.predict(inputs + 0.1), fit.variance(inputs + 0.1), fit.coef
+    kx.save(fit, tmp_path / "fit")
+    pickled = pickle.dumps(fit)
+    monkeypatch.setattr("kernax.linalg.tiles._CPU_TILES", ((np.inf, (48,)),))
+    for opened in (kx.load(tmp_path / "fit"), pickle.loads(pickled)):
+        found = opened.predict(inputs + 0.1), opened.variance(inputs + 0.1), opened.coef
+        np.testing.assert_allclose(found, expected, atol=1e-12)

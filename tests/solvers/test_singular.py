@@ -105,3 +105,13 @@ def test_an_overflowing_kernel_raises(solver):
 def test_targets_whose_squares_leave_the_range_of_floats(size):
     (x, y), model = problems.curve(), kx.Ridge(kx.RBF(), 0.1)
     assert_allclose(model.fit(x, size * y).coef, size * model.fit(x, y).coef, rtol=1e-9)
+
+
+def test_one_unsolvable_output_among_many_shows_in_the_residual():
+    inputs = np.repeat(np.arange(5.0), 2)
+    targets = 1e6 * np.sin(inputs[:, None] + np.arange(40))
+    model = kx.Ridge(kx.RBF(0.5), 0.0, solver=kx.Eigen())
+    assert model.fit(inputs, targets).report.residual < 1e-12
+    # Opposite values at each repeated input leave all of this output unexplained.
+    targets[:, 7] = np.resize([1.0, -1.0], 10)
+    np.testing.assert_allclose(model.fit(inputs, targets).report.residual, 1.0)
