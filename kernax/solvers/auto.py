@@ -3,6 +3,7 @@
 import math
 
 import equinox as eqx
+import numpy as np
 
 from kernax.device import fits_in_memory
 from kernax.kernels import Kernel
@@ -23,6 +24,7 @@ _MOST_DECOMPOSED = 10_000
 
 # Steps that conjugate gradients typically needs to reach `_TOLERANCE`, for each size of float.
 _TYPICAL_STEPS = 100
+_LOW_NOISE = 1e-4
 _TOLERANCE = {8: 1e-6, 4: 1e-3}
 
 
@@ -116,6 +118,11 @@ def _first_choice(problem: Problem) -> Solver:
     steps = int(_cholesky_cost(problem) / _step_cost(problem))
     if transforming() or steps < _TYPICAL_STEPS:
         return Cholesky()
+    if problem.lam < _LOW_NOISE * np.max(problem.kernel.diag(problem.data.X[:128]) * problem.data.weight[:128]):
+        # Tiles must then be float64, which halves the pace, and the steps are more.
+        steps //= 2
+        if steps < 2 * _TYPICAL_STEPS:
+            return Cholesky()
     return replace(iterative, max_iterations=steps)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernax.device import free_memory, on_cpu
-from kernax.model import Ridge
+from kernax.model import Fit, Ridge
 from kernax.objectives import Holdout, Objective
 from kernax.parameters import replace
 from kernax.solvers import SolverError
@@ -18,6 +18,9 @@ _MOST_HELD_OUT = 20_000
 _LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 4, 0.01
 
 
+_NEGLIGIBLE_NOISE = 0.01
+
+
 def default_max_rows(model: Ridge, columns: int) -> float:
     """The rows at which one evaluation takes a few seconds."""
     budget = 8192 if on_cpu() else 32768
@@ -28,11 +31,13 @@ def default_max_rows(model: Ridge, columns: int) -> float:
     return min(budget, int(np.sqrt(free_memory() / (8 * model.dtype.itemsize))))
 
 
-def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Generator, record: Record) -> None:
+def retune_lam(
+    space: Space, data: Data, subset: np.ndarray, objective: Objective, rng: np.random.Generator, record: Record
+) -> None:
     """Adjust the λ of `record.model` by squared error on held-out rows, fitting to all the others.
 
     More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
-    likely value at full size.
+    likely value at full size. Nothing changes if the noise is negligible beside the error of a fit to `subset`.
     """
     if space.lam_limits is None:
         return
@@ -50,6 +55,16 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
     rows = int(np.count_nonzero(weight))
     name = f"mean squared error on {np.count_nonzero(validation.weight):,} held-out rows"
 
+    def squared_error(fit: Fit) -> float:
+        residual = validation.y - fit.predict(validation.X)
+        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight))
+
+    # Fits at a negligible λ are the slowest, and all predict alike.
+    sample = data.subset(subset[weight[subset] > 0])
+    noise = model.lam * np.mean(model.scale) / np.mean(sample.weight)
+    if noise < _NEGLIGIBLE_NOISE * squared_error(model.fit(sample.X, sample.y, sample.weight)):
+        return
+
     def error(lam: float) -> tuple[float, Ridge]:
         candidate = replace(model, lam=np.array(lam))
         try:
@@ -57,11 +72,8 @@ def retune_lam(space: Space, data: Data, objective: Objective, rng: np.random.Ge
         except SolverError:
             return np.inf, candidate
         record.tick()
-        residual = validation.y - fit.predict(validation.X)
         scale = fit.posterior.quadratic(data.y) / rows
-        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight)), space.with_scale(
-            candidate, scale
-        )
+        return squared_error(fit), space.with_scale(candidate, scale)
 
     lowest, best = error(float(model.lam))
     factor = 1 / _LAM_FACTOR if np.isfinite(lowest) else _LAM_FACTOR

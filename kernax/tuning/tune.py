@@ -114,7 +114,7 @@ def tune(
                 name = f"{objective.name} on a random {len(index):,} rows"
                 search.tol *= _SUBSET_TOL_FACTOR
                 outcome = search.run(objective.subset(index), name, data.subset(index), output_shape)
-                large.retune_lam(space, data, objective, rng, record)
+                large.retune_lam(space, data, index, objective, rng, record)
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     if objective.judges_scale:

@@ -38,3 +38,9 @@ def test_centres_spread_out_to_cover_the_data():
     np.testing.assert_array_equal(fixed.model.solver.centers, model.solver.centers)
     assert moved.loss < fixed.loss - 1
     assert np.ptp(moved.model.solver.centers) > 6
+
+
+def test_negligible_noise_is_not_tuned_again():
+    rough = np.abs(x - 5.01) ** 0.5
+    result = kx.tune(kx.Ridge(1.0 * kx.Matern(nu=0.5)), x, rough, max_rows=60)
+    assert result.loss_name == "MarginalLikelihood on a random 60 rows"
