@@ -42,7 +42,7 @@ notebooks: $(VENV)/notebooks.installed
 
 # The package with one of pyproject.toml's extras.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[$*]"
 	@touch $@
 
 $(BIN)/uv:
