@@ -73,7 +73,9 @@ class Trend(Module):
             return Trend(kind, np.zeros(data.y.shape[1], widest()))
         if transforming():
             data = lax.stop_gradient(data)
-        heaviest = data.weight.argmax() if transforming() or data.weight.strides != (0,) else 0
+        # NumPy's argmax would expand one broadcast weight to every row.
+        uniform = not transforming() and isinstance(data.weight, np.ndarray) and data.weight.strides == (0,)
+        heaviest = 0 if uniform else data.weight.argmax()
         offset = data.y[heaviest].astype(widest())
         if kind == "constant":
             return Trend(kind, offset)
