@@ -12,11 +12,11 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
 from kernax.objectives.likelihood import LikelihoodLoss
-from kernax.parameters import DECLARED, Module, parameters, replace
+from kernax.parameters import Module, parameters, replace
 from kernax.precision import Array, to_numpy
 from kernax.solvers.cholesky import least_pivot
 from kernax.solvers.dual import DualSolver
-from kernax.tuning.space import Space
+from kernax.tuning.space import Space, in_formula
 
 
 class Point(NamedTuple):
@@ -106,8 +106,7 @@ class Landscape:
     def __post_init__(self) -> None:
         self.space, self.loss = self.surface.space, self.surface.loss
         # The curvature's rows are the kernel's declared leaves, then λ.
-        leaves = [leaf for leaf in parameters(self.space.template) if leaf.domain in DECLARED]
-        leaves = [leaf for leaf in leaves if leaf.path.split(".")[0] in ("kernel", "lam")]
+        leaves = [leaf for leaf in parameters(self.space.template) if in_formula(leaf) and leaf.path != "scale"]
         self._free = np.concatenate([np.full(np.size(leaf.value), bool(self.space.slot(leaf.path))) for leaf in leaves])
         self._logarithmic = np.zeros(len(self.space.lower), bool)
         for slot in self.space.slots:

@@ -17,7 +17,7 @@ _MOST_HELD_OUT = 20_000
 # λ moves by this factor at a time, at most this many times, and only while that changes the error by this share.
 _LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 4, 0.01
 
-
+# Noise below this share of the squared error is not worth adjusting.
 _NEGLIGIBLE_NOISE = 0.01
 
 

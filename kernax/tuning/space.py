@@ -59,7 +59,7 @@ class Space(Module):
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
         held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")}
         bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
-        free = {leaf.path for leaf in tunable if _in_formula(leaf) or not declared_only} - held - {"scale"}
+        free = {leaf.path for leaf in tunable if in_formula(leaf) or not declared_only} - held - {"scale"}
         slots: list[Slot] = []
         limits = []
         for index, leaf in enumerate(leaves):
@@ -69,7 +69,7 @@ class Space(Module):
                 _limits(leaf, bounded[leaf.path], logarithmic)
             if leaf.path in free and not (logarithmic and np.all(leaf.value == 0)):
                 start = slots[-1].span.stop if slots else 0
-                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, _in_formula(leaf)))
+                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, in_formula(leaf)))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
         lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
         if weighed["scale"]:
@@ -130,7 +130,7 @@ class Space(Module):
         return next((slot for slot in self.slots if slot.path == path), None)
 
 
-def _in_formula(leaf: Parameter) -> bool:
+def in_formula(leaf: Parameter) -> bool:
     """Whether a leaf is λ or a declared parameter of the kernel, rather than a network's weights or centres."""
     return leaf.domain in DECLARED and not leaf.path.startswith("solver.")
 
