@@ -1,7 +1,6 @@
 """From objects to a JSON tree and a set of arrays. docs/saving.md lists the kinds of node."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from xxhash import xxh3_128
 
 from kernax.kernels import After
 from kernax.saving.table import DROPPED, SPARSE, name_of
@@ -151,7 +151,7 @@ class Encoder:
 
 
 def fingerprint(array: np.ndarray) -> bytes:
-    """SHA-256 of a contiguous array's type, shape and contents."""
-    digest = hashlib.sha256(f"{array.dtype.str}{list(array.shape)}".encode())
+    """The 128-bit XXH3 hash of a contiguous array's type, shape and contents."""
+    digest = xxh3_128(f"{array.dtype.str}{list(array.shape)}".encode())
     digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.digest()

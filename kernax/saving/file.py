@@ -1,6 +1,5 @@
 """The file: its header, its checksum, and writing it atomically."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+from xxhash import xxh3_128
 
 from kernax.precision import transforming
 from kernax.saving.decode import Decoder
@@ -53,7 +53,7 @@ def save(obj: Any, path: str | os.PathLike, custom: Any = None) -> None:
     root = encoder.encode(obj, type(obj).__name__)
     tree = json.dumps({"custom": sorted(encoder.used), "root": root}, allow_nan=False, separators=(",", ":"))
     arrays = encoder.arrays | {"tree": np.frombuffer(tree.encode(), np.uint8)}
-    _write(Path(path).resolve(), arrays, {"format": "kernax", "version": str(VERSION), "sha256": checksum(arrays)})
+    _write(Path(path).resolve(), arrays, {"format": "kernax", "version": str(VERSION), "xxh3": checksum(arrays)})
 
 
 def load(path: str | os.PathLike, custom: Any = None) -> Any:
@@ -83,8 +83,8 @@ def load(path: str | os.PathLike, custom: Any = None) -> Any:
 
 
 def checksum(arrays: dict[str, np.ndarray]) -> str:
-    """SHA-256 over each key and its array's fingerprint, in the order of the keys."""
-    return hashlib.sha256(b"".join(key.encode() + fingerprint(arrays[key]) for key in sorted(arrays))).hexdigest()
+    """XXH3 over each key and its array's fingerprint, in the order of the keys."""
+    return xxh3_128(b"".join(key.encode() + fingerprint(arrays[key]) for key in sorted(arrays))).hexdigest()
 
 
 def _write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
@@ -112,7 +112,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except (SafetensorError, TypeError, AttributeError) as error:
         raise FileFormatError(f"{path} is truncated, damaged or not a kernax file: {error}") from error
-    if metadata.get("sha256") != checksum(arrays):
+    if metadata.get("xxh3") != checksum(arrays):
         raise FileFormatError(f"{path} is damaged: its contents do not match its checksum.")
     return arrays
 

@@ -4,6 +4,7 @@ The names on the left are part of the format, and never change. When a class mov
 Places are resolved on demand, so that scikit-learn is imported only for a file that needs it.
 """
 
+import functools
 import pkgutil
 
 from scipy import sparse
@@ -23,7 +24,7 @@ CLASSES: dict[str, str] = {
     **_in("kernax.solvers.primal_basis", "KernelFeatures"),
     **_in("kernax.solvers.nystrom", "NystromPosterior"),
     **_in("kernax.solvers.nystrom_basis", "CenterFeatures"),
-    **_in("kernax.solvers.problem", "Data Trend"),
+    **_in("kernax.solvers.problem", "Data Trend Problem"),
     **_in("kernax.linalg.system", "System"),
     **_in("kernax.objectives", "MarginalLikelihood LeaveOneOut GCV KFold Holdout"),
     **_in("kernax.objectives.scoring", "Scorer"),
@@ -54,6 +55,7 @@ SPARSE = {cls.__name__: cls for cls in (sparse.csr_array, sparse.csc_array, spar
 DROPPED = ("cache", "mesh")
 
 
+@functools.cache
 def class_named(name: str) -> type:
     """The class with this name in the format."""
     if name not in CLASSES:
@@ -63,8 +65,5 @@ def class_named(name: str) -> type:
 
 def name_of(cls: type) -> str | None:
     """The format's name for exactly this class, if it has one."""
-    package = cls.__module__.partition(".")[0]
-    for name, place in CLASSES.items():
-        if place.startswith(f"{package}.") and place.endswith(f":{cls.__name__}") and class_named(name) is cls:
-            return name
-    return None
+    name = {"kernax": cls.__name__, "sklearn": f"sklearn.{cls.__name__}"}.get(cls.__module__.partition(".")[0], "")
+    return name if name in CLASSES and class_named(name) is cls else None

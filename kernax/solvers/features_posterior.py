@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 
 from kernax.precision import Array, dot
@@ -11,7 +12,7 @@ from kernax.solvers.features import Design
 
 
 class FeaturePosterior(Posterior):
-    """f(z) = offset + A(z) θ, where θ has covariance spread · spreadᵀ."""
+    """f(z) = offset + A(z) θ, where θ has covariance spread · spreadᵀ. The cache is `spread` on the device."""
 
     design: Design
     theta: Array
@@ -30,13 +31,15 @@ class FeaturePosterior(Posterior):
     def quadratic(self, y: Array) -> Array:
         return self.least_quadratic
 
-    def deviations(self, Z: Array) -> Array:
-        """A(Z) · spread."""
-        return self.design.columns(Z).times(self.spread).astype(self.dtype)
+    def build_cache(self) -> Array:
+        return jax.device_put(self.spread)
 
     def variance(self, cache: Any, Z: Array) -> Array:
-        return jnp.sum(self.deviations(Z) ** 2, axis=1)
+        return jnp.sum(self._deviations(cache, Z) ** 2, axis=1)
 
     def covariance(self, cache: Any, Z: Array) -> Array:
-        deviations = self.deviations(Z)
+        deviations = self._deviations(cache, Z)
         return dot(deviations, deviations.T)
+
+    def _deviations(self, spread: Array, Z: Array) -> Array:
+        return self.design.columns(Z).times(spread).astype(self.dtype)

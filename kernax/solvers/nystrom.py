@@ -17,7 +17,7 @@ from kernax.linalg.mesh import device_count, mesh_field
 from kernax.linalg.tiles import padded_size
 from kernax.parameters import replace, show
 from kernax.precision import Array, concrete, dot, namespace, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Posterior, Report, Solution, Solver, SolverError
+from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
 from kernax.solvers.factor import nan_unless, residual_limit
 from kernax.solvers.features import (
     FeatureSolver,
@@ -47,26 +47,37 @@ from kernax.solvers.rows import Pass
 # Multiples of the least λ that rounding allows, to try in turn.
 _JITTER_FACTORS = (1, 1e2, 1e4)
 
+# A fit may keep its rows in place of the Gram matrix if they are at most this many times its size.
+_MOST_KEPT = 4
+
 
 class NystromPosterior(FeaturePosterior):
-    """Adds the prior variance k − Q that the centres leave out. The cache is their whitening."""
+    """Adds the prior variance k − Q that the centres leave out. The cache is the spread and their whitening.
+
+    Attributes:
+        deferred: After iterating there is no `spread`, and this holds the solver and the problem that give it.
+    """
 
     design: CenterFeatures
+    deferred: tuple["Nystrom", Problem] | None = None
 
-    def variance(self, cache: Array, Z: Array) -> Array:
-        return super().variance(cache, Z) + self.design.whitened(cache, Z)[1]
+    def variance(self, cache: tuple[Array, Array], Z: Array) -> Array:
+        return super().variance(cache[0], Z) + self.design.whitened(cache[1], Z)[1]
 
-    def covariance(self, cache: Array, Z: Array) -> Array:
+    def covariance(self, cache: tuple[Array, Array], Z: Array) -> Array:
         prior = symmetric_matrix(self.design.kernel, Z, np.dtype(self.dtype))
-        whitened = jnp.vstack(self.design.whitened(cache, Z)[0])
-        return super().covariance(cache, Z) + prior - dot(whitened.T, whitened)
+        whitened = jnp.vstack(self.design.whitened(cache[1], Z)[0])
+        return super().covariance(cache[0], Z) + prior - dot(whitened.T, whitened)
 
-    def build_cache(self) -> Array:
+    def build_cache(self) -> tuple[Array, Array]:
+        if self.deferred is not None:
+            solver, problem = self.deferred
+            return solver.solve_directly(solver.basis(problem), problem)[1]
         if self.spread is None:
             raise ValueError(
                 "This fit has no variances: it was made with Nystrom(variances=False). Fit again without it."
             )
-        return whitening(self.design)
+        return super().build_cache(), whitening(self.design)
 
     def coefficients(self, rows: int) -> Array:
         return self.theta[: len(self.design.centers)].astype(self.dtype)
@@ -75,16 +86,18 @@ class NystromPosterior(FeaturePosterior):
 class Nystrom(FeatureSolver):
     """Approximate K by Q = k(X, C) k(C, C)⁻¹ k(C, X) for m centres C: nm² operations, in memory that is flat in n.
 
-    Rows are streamed, so X and y may be memory maps, and the fit does not keep them. `fit.coef` has one entry per
-    centre. Variances include the part k − Q that the centres miss. `MarginalLikelihood` gives a bound: it adds
-    tr(K − Q) / 2λ (Titsias, 2009). With the training rows as centres, every result is the exact one.
+    Rows are streamed, so X and y may be memory maps. `fit.coef` has one entry per centre. Variances include the part
+    k − Q that the centres miss. `MarginalLikelihood` gives a bound: it adds tr(K − Q) / 2λ (Titsias, 2009). With the
+    training rows as centres, every result is the exact one.
+
+    Variances need an m × m Gram matrix, which is most of the work. A large fit whose data is at most 4m² numbers keeps
+    a copy of it, iterates at nm operations a step, and builds the matrix when a variance is first asked for.
 
     Args:
         centers: A count, drawn from the rows of positive weight in a fixed way, or the points (m, d). Points may
             repeat, and `tune` moves them, at the path `solver.centers`.
         mesh: A `jax.sharding.Mesh` whose devices share the rows.
-        variances: Whether the fit can give variances, covariances and samples. They need an m × m Gram matrix, which
-            cannot be made once the rows are gone. Without them a large fit iterates instead, at nm operations a step.
+        variances: With False, the fit gives no variances, covariances or samples, and may iterate on data of any size.
 
     Example:
         >>> import kernax as kx
@@ -142,17 +155,24 @@ class Nystrom(FeatureSolver):
         return center_basis(design, whitening(design), problem.lam, self.total(prior_variance, design, problem))
 
     def fit(self, problem: Problem) -> Solution:
-        basis = self.basis(problem)
-        if not self.variances and not transforming() and (found := iterate(self, basis, problem)):
-            normal, sums, passes = found
-            posterior, cache, report = self._conclude(basis, normal, sums, problem, np.inf)
-            return posterior, cache, replace(report, iterations=passes)
+        basis, data = self.basis(problem), problem.data
+        keepable = data.X.size + data.y.size + data.weight.size <= _MOST_KEPT * len(self.centers) ** 2
+        if transforming() or (self.variances and not keepable) or not (found := iterate(self, basis, problem)):
+            return self.solve_directly(basis, problem)
+        normal, sums, passes = found
+        posterior, _, report = _conclude(basis, normal, sums, problem, np.inf, variances=False)
+        if self.variances:
+            posterior = replace(posterior, deferred=(self, replace(problem, data=data.padded(len(data.X)))))
+        return posterior, None, replace(report, iterations=passes)
+
+    def solve_directly(self, basis: CenterBasis, problem: Problem) -> Solution:
+        """The fit from the Gram matrix."""
         equations = self.total(moments, basis, problem)
         for factor in _JITTER_FACTORS:
             basis = basis.raised(factor)
             normal = solve_normal(basis, equations)
             sums = self.total(misfit, (basis.design, expand(basis, normal.u)), problem)
-            solution = self._conclude(basis, normal, sums, problem, residual_limit(problem.dtype))
+            solution = _conclude(basis, normal, sums, problem, residual_limit(problem.dtype), self.variances)
             if transforming() or solution[2].ok:
                 return solution
         raise SolverError(
@@ -160,22 +180,25 @@ class Nystrom(FeatureSolver):
             "semi-definite. Raise lam, or check the kernel with kernax.testing.check_kernel."
         )
 
-    def _conclude(self, basis: CenterBasis, normal: Normal, sums: Misfit, problem: Problem, limit: float) -> Solution:
-        posterior, report = _finish(basis, normal, sums, problem.lam, limit, self.variances)
-        if not transforming() and (report := to_numpy(report)).jitter > 0:
-            note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
-            report = replace(report, note=note)
-        return posterior, basis.whitening if self.variances else None, report
-
     def __repr__(self) -> str:
         options = ("" if self.mesh is None else f", mesh={self.mesh}") + ("" if self.variances else ", variances=False")
         return f"Nystrom({self.count or show(self.centers)}{options})"
 
 
+def _conclude(
+    basis: CenterBasis, normal: Normal, sums: Misfit, problem: Problem, limit: float, variances: bool
+) -> Solution:
+    posterior, report = _finish(basis, normal, sums, problem.lam, limit, variances)
+    if not transforming() and (report := to_numpy(report)).jitter > 0:
+        note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
+        report = replace(report, note=note)
+    return posterior, (posterior.spread, basis.whitening) if variances else None, report
+
+
 @partial(jax.jit, static_argnums=5)
 def _finish(
     basis: CenterBasis, normal: Normal, sums: Misfit, lam: Array, limit: float, variances: bool
-) -> tuple[Posterior, Report]:
+) -> tuple[NystromPosterior, Report]:
     error = relative_error(basis, normal, sums)
     ok = error <= limit
     solution = (

@@ -29,7 +29,7 @@ from kernax.solvers.features import (
 )
 from kernax.solvers.features_posterior import FeaturePosterior
 from kernax.solvers.primal_basis import PlainBasis, join_triangles, plain_basis, triangle, vanishing, white_basis
-from kernax.solvers.primal_linear import linear_moments, suits_host
+from kernax.solvers.primal_linear import linear_misfit, linear_moments, suits_host
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Rows
 
@@ -42,9 +42,6 @@ class PrimalPosterior(FeaturePosterior):
 
     alpha: Array
     present: Array
-
-    def build_cache(self) -> tuple:
-        return ()
 
     def coefficients(self, rows: int) -> Array:
         return self.alpha[:rows].astype(self.dtype)
@@ -98,7 +95,12 @@ class Primal(FeatureSolver):
     def attempt(self, problem: Problem) -> Solution | None:
         """The fit, or None if it is concrete and failed."""
         basis, normal = self._normal_equations(problem)
-        sums, alpha = self.sweep(_dual_coefficients, _coefficients(basis, normal), problem)
+        design, theta, factor, _ = shared = _coefficients(basis, normal)
+        if not transforming() and suits_host(problem) and (factor := to_numpy(factor)) > 0:
+            sums, alpha = linear_misfit(design, theta, problem)
+            alpha *= factor
+        else:
+            sums, alpha = self.sweep(_dual_coefficients, shared, problem)
         (theta, root, quadratic), report = _finish(basis, normal, sums, problem.dtype)
         if transforming():
             alpha = nan_unless(report.ok, alpha)
@@ -107,7 +109,7 @@ class Primal(FeatureSolver):
         else:
             report = replace(report, note=_note(basis))
         posterior = PrimalPosterior(basis.design, theta, root, quadratic, problem.dtype.name, alpha, basis.present)
-        return posterior, (), report
+        return posterior, root, report
 
     def fit(self, problem: Problem) -> Solution:
         if solution := self.attempt(problem):

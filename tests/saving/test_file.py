@@ -23,7 +23,7 @@ def forge(path, root, version="1", **arrays):
     """Write any tree with a valid checksum."""
     text = root if isinstance(root, bytes) else json.dumps({"custom": [], "root": root}).encode()
     arrays["tree"] = np.frombuffer(text, np.uint8)
-    save_file(arrays, path, {"format": "kernax", "version": version, "sha256": checksum(arrays)})
+    save_file(arrays, path, {"format": "kernax", "version": version, "xxh3": checksum(arrays)})
 
 
 def test_any_truncation_or_flipped_bit_is_refused(path):

@@ -4,6 +4,7 @@
 """
 
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,10 @@ TABLE = pd.DataFrame({"size": X[:, 0], "day": pd.date_range("2020-01-01", period
 
 def fitted():
     """A fit by each solver, and each estimator."""
+    with mock.patch("kernax.solvers.nystrom_iteration._affordable_passes", return_value=100):
+        iterated = kx.Ridge(kx.RBF(), solver=kx.Nystrom(10)).fit(X, Y)
     return {
+        "Nystrom, iterated": iterated,
         "Cholesky": kx.Ridge(kx.RBF(), 0.1, "linear", scale=[1.0, 4.0]).fit(X, Y, np.arange(20) % 3),
         "Eigen": kx.Ridge(kx.RBF(0.3), 0.0).fit(X, Y),
         "Primal": kx.Ridge(kx.Linear(), solver=kx.Primal()).fit(X, Y),

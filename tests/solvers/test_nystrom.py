@@ -163,6 +163,22 @@ def test_without_variances_it_iterates_or_falls_back(mapped, monkeypatch, passes
         fit.variance(Z)
 
 
+def test_a_fit_that_keeps_its_rows_builds_its_variances_on_demand(monkeypatch, tmp_path):
+    model, (inputs, y, weight) = MODEL, problems.table(60)
+    expected = model.fit(inputs, y, weight)
+    monkeypatch.setattr(nystrom_iteration, "_affordable_passes", lambda *_: 100)
+    assert model.fit(*problems.table(200)).report.iterations == 0
+    fit = model.fit(inputs, y, weight)
+    assert fit.report.iterations > 0 and fit.cache is None
+    kx.save(fit, tmp_path / "fit")
+    inputs[:], weight[:] = 0, 1
+    assert_allclose(fit.predict(Z), expected.predict(Z), atol=1e-3)
+    with jax.enable_x64(True):
+        assert_allclose(jax.jit(kx.Fit.variance)(fit, Z), expected.variance(Z), rtol=1e-9)
+    for kept in (fit, kx.load(tmp_path / "fit")):
+        assert_allclose(kept.covariance(Z), expected.covariance(Z), atol=1e-12)
+
+
 def test_refusals():
     for centers in (0, -3, 2.5, True, None, "ten"):
         with pytest.raises(ValueError, match="centers"):
