@@ -30,7 +30,7 @@ MOST_EXACT_ROWS = 50_000
 # Nyström's centres are as many as n·m² allows within this, in steps of 512 and between these two.
 _NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
 
-# Rows kept for leave-one-out checks, and on which the kernel of a Nyström fit is tuned.
+# Rows kept for leave-one-out checks.
 SAMPLE_ROWS = 8192
 
 _BATCH_ROWS = 32_768
@@ -114,8 +114,13 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         model, priors = self._start(rows, float(np.mean(spread**2)) or 1.0)
         rows = rows._replace(X=self.inputs_.encode(rows.X))
         self.sample_ = rows.sample(SAMPLE_ROWS, self.seed_)
-        approximate = len(rows.X) > MOST_EXACT_ROWS and self.solver is None
-        approximate = approximate and model.kernel.feature_count(rows.X.shape[1]) > _MOST_CENTERS
+        many_features = model.kernel.feature_count(rows.X.shape[1]) > _MOST_CENTERS
+        tuned_on = rows
+        if self.solver is None and len(rows.X) > MOST_EXACT_ROWS and many_features:
+            centers = np.clip(np.sqrt(_NYSTROM_WORK / len(rows.X)) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)
+            model = replace(model, solver=Nystrom(int(centers)))
+            # `tune` takes subsets for its own objectives only.
+            tuned_on = rows if isinstance(self.objective, Objective | None) else self.sample_
         if self.solver is not None:
             # Tuning would work on a subset, and only then find that the fit is too large.
             entry_point(model.pose)(Data.checked(rows.X, rows.y, rows.weight)[0], "fit")
@@ -123,16 +128,13 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.left_out_: LeftOut | None = None
         try:
             if spread.any():
-                self.tuning_ = self._tune(model, self.sample_ if approximate else rows, y, priors)
+                self.tuning_ = self._tune(model, tuned_on, y, priors)
                 model = self.tuning_.model
         except TuningInterrupted as interruption:
             # The sample takes no longer to fit than one more evaluation.
             self.tuning_ = interruption.result
             self._finish(interruption.result.model, self.sample_)
             raise
-        if approximate:
-            centers = np.clip(np.sqrt(_NYSTROM_WORK / len(rows.X)) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)
-            model = replace(model, solver=Nystrom(int(centers)))
         self._finish(model, rows)
 
     def _start(self, rows: Rows, variance: float) -> tuple[Ridge, dict]:

@@ -1,93 +1,74 @@
-"""Tuning past the size at which the objective can be evaluated on every row."""
+"""Tuning past the size at which a whole search can run on every row."""
+
+from itertools import chain, islice
 
 import numpy as np
 
-from kernax.device import free_memory, on_cpu
-from kernax.model import Fit, Ridge
-from kernax.objectives import Holdout, Objective
-from kernax.parameters import replace
-from kernax.solvers import SolverError
+from kernax.device import TooLargeError, free_memory, on_cpu
+from kernax.model import Ridge
+from kernax.objectives import MarginalLikelihood, Objective
+from kernax.objectives.base import random_rows
+from kernax.solvers import Cholesky, Nystrom
 from kernax.solvers.problem import Data
-from kernax.tuning.result import Record
-from kernax.tuning.space import Space
+from kernax.tuning.newton import descend
+from kernax.tuning.noise import retune_lam
+from kernax.tuning.search import Search
 
-# Rows held out to judge λ: a tenth, and at most this many.
-_MOST_HELD_OUT = 20_000
+# A subset's optimum only stands in for the whole's, so its tolerance is wider: the likelihood's, and the others'.
+_LIKELIHOOD_TOL_FACTOR, _SUBSET_TOL_FACTOR = 100, 30
 
-# λ moves by this factor at a time, at most this many times, and only while that changes the error by this share.
-_LAM_FACTOR, _MOST_LAM_STEPS, _WORTHWHILE = 4.0, 4, 0.01
+# The likelihood is refined on up to this many times the subset's rows, where an evaluation costs eight of its.
+_MOST_REFINED = 2
 
-# Noise below this share of the squared error is not worth adjusting.
-_NEGLIGIBLE_NOISE = 0.01
+# Steps on all rows: at most this many, and only while one should gain this many nats for each target.
+_MOST_REFINING_STEPS, _WORTHWHILE_NATS = 3, 0.003
 
 
 def default_max_rows(model: Ridge, columns: int) -> float:
     """The rows at which one evaluation takes a few seconds."""
     budget = 8192 if on_cpu() else 32768
     basis = model.solver.basis_size(model.kernel, columns)
-    if basis < budget:
-        # A pass with its gradient costs about 8 n m², against n³.
-        return max(budget, budget**3 / (8 * basis**2))
+    if _cheaper_than_exact(basis, budget):
+        return budget**3 / (8 * basis**2)
     return min(budget, int(np.sqrt(free_memory() / (8 * model.dtype.itemsize))))
 
 
-def retune_lam(
-    space: Space, data: Data, subset: np.ndarray, objective: Objective, rng: np.random.Generator, record: Record
-) -> None:
-    """Adjust the λ of `record.model` by squared error on held-out rows, fitting to all the others.
+def _cheaper_than_exact(basis: float, rows: int) -> bool:
+    """A pass over m basis functions costs about 8nm² with its gradient, against n³."""
+    return 8 * basis**2 < rows**2
 
-    More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
-    likely value at full size. Nothing changes if the noise is negligible beside the error of a fit to `subset`.
-    """
-    if space.lam_limits is None:
-        return
-    model, (low, high) = record.model, space.lam_limits
-    if isinstance(objective, Holdout):
-        validation, weight = objective.validation, data.weight
-    else:
-        index = objective.rows_to_hold_out(data, min(len(data.X) // 10, _MOST_HELD_OUT), rng)
-        # A weight of zero takes a row out without copying X.
-        validation, weight = (
-            data.subset(index),
-            np.array(data.weight, np.float32 if data.weight.strides == (0,) else float),
-        )
-        weight[index] = 0
-    rows = int(np.count_nonzero(weight))
-    name = f"mean squared error on {np.count_nonzero(validation.weight):,} held-out rows"
 
-    def squared_error(fit: Fit) -> float:
-        residual = validation.y - fit.predict(validation.X)
-        return float(np.average(np.mean(residual**2, axis=1), weights=validation.weight))
+def search_in_stages(
+    search: Search, objective: Objective, data: Data, output_shape: tuple[int, ...], limit: int
+) -> tuple[bool, str]:
+    """Search on `limit` random rows, then use all the rows: for every parameter if that is affordable, or for λ."""
+    model, likelihood = search.space.template, isinstance(objective, MarginalLikelihood)
+    index = np.sort(random_rows(data, limit, search.rng))
+    drawn_centers = model.solver.count if isinstance(model.solver, Nystrom) else None
+    solver = Cholesky() if drawn_centers and not _cheaper_than_exact(drawn_centers, limit) else None
+    search.tol *= _LIKELIHOOD_TOL_FACTOR if likelihood else _SUBSET_TOL_FACTOR
+    name = f"{objective.name} on a random {limit:,} rows"
+    outcome = search.run(objective.subset(index), name, data.subset(index), output_shape, solver)
+    rows = int(np.count_nonzero(data.weight))
+    if not (likelihood and rows <= _MOST_REFINED * limit and _refine(search, objective, data, output_shape)):
+        retune_lam(search.space, data, index, objective, search.rng, search.record)
+    return outcome
 
-    # Fits at a negligible λ are the slowest, and all predict alike.
-    sample = data.subset(subset[weight[subset] > 0])
-    noise = model.lam * np.mean(model.scale) / np.mean(sample.weight)
-    if noise < _NEGLIGIBLE_NOISE * squared_error(model.fit(sample.X, sample.y, sample.weight)):
-        return
 
-    def error(lam: float) -> tuple[float, Ridge]:
-        candidate = replace(model, lam=np.array(lam))
-        try:
-            fit = candidate.fit(data.X, data.y, weight)
-        except SolverError:
-            return np.inf, candidate
-        record.tick()
-        scale = fit.posterior.quadratic(data.y) / rows
-        return squared_error(fit), space.with_scale(candidate, scale)
-
-    lowest, best = error(float(model.lam))
-    factor = 1 / _LAM_FACTOR if np.isfinite(lowest) else _LAM_FACTOR
-    for step in range(_MOST_LAM_STEPS + 1):
-        if np.isfinite(lowest):
-            record.best(best, lowest, name, rows)
-        lam = float(np.clip(best.lam * factor, low, high))
-        if step == _MOST_LAM_STEPS or lam == best.lam:
-            return
-        value, candidate = error(lam)
-        # Smaller differences are within the noise of the held-out rows, and the subset's λ suits the error bars better.
-        if value < (1 - _WORTHWHILE) * lowest or not np.isfinite(lowest):
-            lowest, best = value, candidate
-        elif step == 0 and value > (1 + _WORTHWHILE) * lowest:
-            factor = _LAM_FACTOR
-        else:
-            return
+def _refine(search: Search, objective: Objective, data: Data, output_shape: tuple[int, ...]) -> bool:
+    """Take a few Newton steps on all the rows. False if they would not fit, or have no curvature to make them few."""
+    if data.weight.min() == 0:
+        data = data.subset(np.flatnonzero(data.weight))
+    try:
+        landscape = search.landscape(objective, data, output_shape)
+    except TooLargeError:
+        return False
+    if not landscape.curved or not search.space.slots:
+        return False
+    start = landscape(search.space.vector(search.record.model))
+    if not np.isfinite(start.value):
+        return False
+    steps = _MOST_REFINING_STEPS if search.max_steps is None else min(search.max_steps, _MOST_REFINING_STEPS)
+    for point in chain([start], islice(descend(landscape, start, _WORTHWHILE_NATS * data.y.size), steps)):
+        search.record.best(landscape.model(point), point.loss, objective.name, len(data.X))
+    return True

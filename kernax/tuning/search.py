@@ -10,7 +10,7 @@ from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.base import random_rows
 from kernax.parameters import replace
-from kernax.solvers import Cholesky, SolverError
+from kernax.solvers import Cholesky, Solver, SolverError
 from kernax.solvers.problem import Data
 from kernax.tuning import screening
 from kernax.tuning.landscape import Landscape, Point
@@ -46,14 +46,24 @@ class Search:
     def newton(self) -> bool:
         return self.optimizer is None and len(self.space.lower) == len(self.declared.lower) <= _MOST_NEWTON_PARAMETERS
 
-    def run(self, objective: Objective, name: str, data: Data, output_shape: tuple[int, ...]) -> tuple[bool, str]:
+    def landscape(
+        self, objective: Objective, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None
+    ) -> Landscape:
+        """The objective on these rows, by `solver` or else the model's own."""
+        model = self.space.template
+        # An iterative solver's model is Cholesky's, whose losses are exact.
+        model = replace(model, solver=solver or (model.solver if model.solver.exact_evidence else Cholesky()))
+        loss = objective.bind(model, data, output_shape)
+        return Landscape.of(self.space, loss, self.record.tick, curved=self.newton)
+
+    def run(
+        self, objective: Objective, name: str, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None
+    ) -> tuple[bool, str]:
         """Leave the best model in `record`, and return whether it converged, with the reason."""
         space, record, model = self.space, self.record, self.space.template
         rows = int(np.count_nonzero(data.weight))
-        # An iterative solver's model is Cholesky's, whose losses are exact.
-        exact = model if model.solver.exact_evidence else replace(model, solver=Cholesky())
-        landscape = Landscape.of(space, objective.bind(exact, data, output_shape), record.tick, curved=self.newton)
-        proposal = self._screen(objective, data)
+        landscape = self.landscape(objective, data, output_shape, solver)
+        proposal = self._screen(objective, data, solver or model.solver)
         candidates = [model]
         if proposal is not None:
             candidates.append(proposal.model if self.optimizer is None else proposal.origin)
@@ -89,12 +99,12 @@ class Search:
 
         return (yield from first_order.follow(landscape, point, tol, self.optimizer or first_order.DEFAULT))
 
-    def _screen(self, objective: Objective, data: Data) -> screening.Proposal | None:
+    def _screen(self, objective: Objective, data: Data, solver: Solver) -> screening.Proposal | None:
         space, model = self.declared, self.space.template
         starts = screening.default_starts(space) if self.starts is None else self.starts
         if starts == 0 or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
             return None
-        dual = model.solver.basis_size(model.kernel, data.X.shape[1]) >= len(data.X)
+        dual = solver.basis_size(model.kernel, data.X.shape[1]) >= len(data.X)
         rows = len(data.X) if dual and isinstance(objective, MarginalLikelihood) else _START_ROWS
         sample = data.subset(random_rows(data, rows, self.rng))
         return screening.propose(space, sample, starts, self.rng, self.record, not objective.judges_scale)

@@ -20,9 +20,6 @@ from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
 from kernax.tuning.space import Space
 
-# A subset's optimum only stands in for the whole's, so the last fraction of a nat is not worth its steps.
-_SUBSET_TOL_FACTOR = 30
-
 # A kernel with no amplitude to tune is taken to be a slip if y's variance over its own lies outside these.
 _PLAUSIBLE_VARIANCE_RATIO = (1e-4, 1e2)
 
@@ -64,8 +61,8 @@ def tune(
         starts: How many data-driven starts to screen. 0 starts from the model's own values.
         max_steps: Steps after screening, at most: by default 200, or 1,000 with Optax.
         tol: Stop when about this many nats are left to gain. It widens with the rows, as their noise does.
-        max_rows: Past this many rows, tune on a random subset and then adjust λ on all of them. By default 8,192 on a
-            CPU and 32,768 on a GPU, and more for `Primal` and `Nystrom`.
+        max_rows: Past this many rows, search on a random subset, and then refine on all of them: the likelihood for up
+            to twice as many, and otherwise λ. By default 8,192 on a CPU and 32,768 on a GPU, and more for few features.
         progress: Whether to show bars on runs of more than a few seconds.
         seed: Seeds the starts and the subsets.
 
@@ -110,11 +107,7 @@ def tune(
             if isinstance(objective, Custom) or np.count_nonzero(data.weight) <= limit:
                 outcome = search.run(objective, objective.name, data, output_shape)
             else:
-                index = np.sort(random_rows(data, int(limit), rng))
-                name = f"{objective.name} on a random {len(index):,} rows"
-                search.tol *= _SUBSET_TOL_FACTOR
-                outcome = search.run(objective.subset(index), name, data.subset(index), output_shape)
-                large.retune_lam(space, data, index, objective, rng, record)
+                outcome = large.search_in_stages(search, objective, data, output_shape, int(limit))
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     if objective.judges_scale:

@@ -277,8 +277,10 @@ def test_one_lengthscale_for_many_columns_is_cross_validated():
 def test_past_the_exact_limit_the_fit_is_nystroms_and_says_so(monkeypatch):
     for name, value in {"MOST_EXACT_ROWS": 100, "SAMPLE_ROWS": 60, "_FEWEST_CENTERS": 64, "_MOST_CENTERS": 64}.items():
         monkeypatch.setattr(base, name, value)
+    monkeypatch.setattr(KernelRegressor, "_max_rows", 50)
     fitted = KernelRegressor().fit(*draw(120))
     summary = fitted.summary()
+    assert (fitted.tuning_.loss_name, fitted.tuning_.rows) == ("mean squared error on 12 held-out rows", 108)
     assert summary.solver == "Nystrom" and "an approximation" in str(summary) and "60 random rows" in str(summary)
     assert rmse(fitted.predict(Z), truth(Z)) < 0.06
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kernax as kx
+from tests import oracles
 
 rng = np.random.default_rng(0)
 x = rng.uniform(0, 10, 500)
@@ -18,6 +19,14 @@ def test_a_subset_then_all_rows_give_a_good_calibrated_model(solver):
     fit = result.model.fit(x, y)
     assert np.sqrt(np.mean((fit.predict(grid) - np.sin(grid)) ** 2)) < 0.05
     np.testing.assert_allclose(np.sqrt(fit.variance(grid, noise=True)), 0.2, rtol=0.15)
+
+
+def test_up_to_twice_the_subset_every_parameter_is_refined_on_all_rows():
+    model, weight = kx.Ridge(1.0 * kx.RBF()), np.arange(130) >= 10
+    best, result = (kx.tune(model, x[:130], y[:130], weight, max_rows=rows) for rows in (120, 60))
+    assert (result.loss_name, result.rows) == ("MarginalLikelihood", 120)
+    np.testing.assert_allclose(result.loss, oracles.likelihood(result.model, x[10:130], y[10:130]), rtol=1e-9)
+    assert result.loss < best.loss + 0.003 * 120
 
 
 def test_with_lam_frozen_the_loss_is_the_subsets_and_says_so():
