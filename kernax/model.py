@@ -11,7 +11,7 @@ import numpy as np
 from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
 from kernax.kernels import Kernel
-from kernax.kernels.matrices import padded
+from kernax.kernels.matrices import padded, tile_diagonal
 from kernax.linalg.sampling import draw_normal
 from kernax.linalg.tiles import map_rows
 from kernax.parameters import Module, Parametrised, nonnegative, positive, replace, show
@@ -26,7 +26,6 @@ def _compiled_unless_iterative(method: Callable) -> Callable:
     return lambda posterior, *args: (method if posterior.iterates else compiled)(posterior, *args)
 
 
-_prior_variance = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
 _mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
 _variance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.variance(cache, Z))
 _covariance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
@@ -74,7 +73,7 @@ class Ridge(Parametrised):
     def check_against(self, data: Data) -> None:
         """Raise if the shapes of the kernel's parameters do not suit the data."""
         row = jax.ShapeDtypeStruct((1, data.X.shape[1]), widest())
-        _prior_variance.eval_shape(self.kernel, row)
+        tile_diagonal.eval_shape(self.kernel, row)
         self._check_scale(data)
 
     def _check_scale(self, data: Data) -> None:

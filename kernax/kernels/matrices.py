@@ -14,7 +14,7 @@ from kernax.precision import Array, deliver, entry_point, transforming, widest
 
 _cross_matrix = jax.jit(system.cross_matrix, static_argnums=3)
 _multiply = jax.jit(system.multiply, static_argnums=4)
-_diagonal = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
+tile_diagonal = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
 
 
 def _dtype(*inputs: Array) -> Any:
@@ -65,7 +65,7 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
 def diagonal(kernel: Blocks, X: Any) -> Array:
     """k(x, x) for each row."""
     X = as_inputs(X)
-    return deliver(require_finite_result(tiles.map_rows(partial(_diagonal, kernel), X, _dtype(X)), "The diagonal"))
+    return deliver(require_finite_result(tiles.map_rows(partial(tile_diagonal, kernel), X, _dtype(X)), "The diagonal"))
 
 
 @entry_point

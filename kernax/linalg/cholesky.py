@@ -85,7 +85,7 @@ def _root_and_inverse(block: Array) -> tuple[Array, Array]:
 
     def by_elimination(block: Array) -> tuple[Array, Array]:
         # After a LAPACK call OpenBLAS's idle threads spin, which slows XLA's products by half on two cores.
-        rows = _eliminate(jnp.hstack([block, identity]), 0, (64, 8, 1) if len(block) > 128 else (16, 1))
+        rows = _eliminate(jnp.hstack([block, identity]), 0, (8, 1))
         return jnp.triu(rows[:, : len(block)]), rows[:, len(block) :].T
 
     return lax.platform_dependent(block, cpu=by_elimination, default=by_library)

@@ -4,10 +4,9 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from kernax.linalg import cholesky
-from kernax.linalg.tiles import padded_size, tile_size
+from kernax.linalg.tiles import padded_size, tile_size, tiles_of
 from kernax.precision import Array, dot
 
 # Strips are unrolled, so there are few. With s of them a product does (s + 1) / 2s of the full work.
@@ -48,11 +47,7 @@ def inverse_root(matrix: Array) -> Array:
     size = tile_size(whole)
     count = whole // size
     padded = jnp.eye(whole, dtype=matrix.dtype).at[:rows, :rows].set(matrix)
-
-    def tile(i: Array, j: Array) -> Array:
-        return lax.dynamic_slice(padded, (i * size, j * size), (size, size), allow_negative_indices=False)
-
-    factor, _ = cholesky.factorise(tile, count, count, size, matrix.dtype)
+    factor, _ = cholesky.factorise(tiles_of(padded, size), count, count, size, matrix.dtype)
     return jnp.tril(cholesky.solve_lower(factor, count, jnp.eye(whole, dtype=matrix.dtype)))[:rows, :rows]
 
 

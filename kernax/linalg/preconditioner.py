@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from kernax.linalg import cholesky
-from kernax.linalg.low_rank import column_panel, panel_width, pivoted_cholesky
+from kernax.linalg.gram import as_strips, assemble, gram_blocks
+from kernax.linalg.low_rank import panel_width, pivoted_cholesky
 from kernax.linalg.neighbours import SparseRoot, nearest_earlier, whiten
 from kernax.linalg.system import System
-from kernax.linalg.tiles import transposed
+from kernax.linalg.tiles import row_tile, tiles_of, transposed
 from kernax.parameters import Module
 from kernax.precision import Array, dot
 
@@ -64,11 +65,13 @@ def precondition(system: System, rank: int) -> Preconditioner:
     noise = jnp.where(system.active, jnp.maximum(system.noise, rounding), 1)
     root, W = whiten(system, pivoted_cholesky(system, rank, rounding), nearest_earlier(system), noise, _SHARE)
 
-    def core_tile(i: Array, j: Array) -> Array:
-        def add(k: Array, total: Array) -> Array:
-            left, right = (column_panel(W, panel, width, k * size, size) for panel in (i, j))
-            return total + dot(transposed(left), right)
+    def share(k: Array) -> list:
+        return gram_blocks(as_strips(transposed(row_tile(W, k, size))))
 
-        return lax.fori_loop(0, system.count.astype(int), add, jnp.eye(width, dtype=W.dtype) * (i == j))
+    def add(k: Array, total: list) -> list:
+        return jax.tree.map(jnp.add, total, share(k))
 
-    return Preconditioner(root, W, *cholesky.factorise(core_tile, rank // width, rank // width, width, W.dtype))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(share, 0))
+    core = assemble(lax.fori_loop(0, system.count.astype(int), add, zeros)) + jnp.eye(rank, dtype=W.dtype)
+    count = rank // width
+    return Preconditioner(root, W, *cholesky.factorise(tiles_of(core, width), count, count, width, W.dtype))

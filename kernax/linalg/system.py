@@ -1,5 +1,6 @@
 """The matrix that every dual solver inverts, computed a tile at a time and never stored whole."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import equinox as eqx
@@ -112,14 +113,9 @@ class System(Module):
         return self.kernel_tile(i, j) + jnp.where(on_diagonal, row_tile(self.noise, i, self.size)[:, None], 0)
 
     def matvec(self, V: Array) -> Array:
-        """B · V for V of shape (N, t), from the lower tiles. Derivatives recompute each tile instead of storing it."""
-        parts = tiles.as_row_tiles(V, self.size)
-
-        @jax.checkpoint
-        def add(total: Array, pair: Array) -> tuple[Array, None]:
-            return add_tile_product(total, self.kernel_tile(*pair), pair, parts), None
-
-        total = lax.scan(add, jnp.zeros_like(parts), tiles.lower_pairs(len(parts)))[0]
+        """B · V for V of shape (N, t), from the lower tiles."""
+        parts, pairs = tiles.as_row_tiles(V, self.size), tiles.lower_pairs(len(V) // self.size)
+        total = add_tile_products(jnp.zeros_like(parts), lambda _, pair: self.kernel_tile(*pair), pairs, parts)
         return tiles.as_columns(total) + self.noise[:, None] * V
 
     def pull_back(self, cotangent: TileFunction, wanted: "System") -> "System":
@@ -162,14 +158,36 @@ class System(Module):
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), total), jnp.where(self.active, v, 0)
 
 
-def add_tile_product(total: Array, tile: Array, pair: Array, parts: Array) -> Array:
-    """Add the share of the lower tile at `pair`, and of its mirror, to a product. `total` and `parts` are row tiles."""
-    i, j = pair
-    # The barrier keeps XLA from transposing the tile instead of the thin results, which takes four times as long.
-    down, across = lax.optimization_barrier((dot(tile, take(parts, j).T), dot(take(parts, i), tile)))
-    # One scatter updates in place, where two slice updates make XLA copy the whole total.
-    shares = jnp.stack([down.T, jnp.where(i == j, 0, across)]).astype(total.dtype)
-    return total.at[pair].add(shares, mode="promise_in_bounds", wrap_negative_indices=False)
+class StoredSystem(System):
+    """A system whose tiles of S K S were computed once, for passes that are not differentiated."""
+
+    stored: Array
+
+    @staticmethod
+    def of(system: System) -> "StoredSystem":
+        pairs = tiles.lower_pairs(len(system.X) // system.size)
+        return StoredSystem(**vars(system), stored=lax.map(lambda pair: system.kernel_tile(*pair), pairs))
+
+    def kernel_tile(self, i: Array, j: Array) -> Array:
+        return take(self.stored, tiles.slot(i, j))
+
+
+def add_tile_products(total: Array, tile: Callable[[Array, Array], Array], pairs: Array, parts: Array) -> Array:
+    """Add to `total` the products with `parts`, both row tiles, of the lower tiles at `pairs` and of their mirrors.
+
+    `tile(index, pairs[index])` gives each one. Derivatives recompute it instead of storing it.
+    """
+
+    @jax.checkpoint
+    def add(total: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+        block, (i, j) = tile(*item), item[1]
+        # The barrier keeps XLA from transposing the tile instead of the thin results, which takes four times as long.
+        down, across = lax.optimization_barrier((dot(block, take(parts, j).T), dot(take(parts, i), block)))
+        # One scatter updates in place, where two slice updates make XLA copy the whole total.
+        shares = jnp.stack([down.T, jnp.where(i == j, 0, across)]).astype(total.dtype)
+        return total.at[item[1]].add(shares, mode="promise_in_bounds", wrap_negative_indices=False), None
+
+    return lax.scan(add, total, (jnp.arange(len(pairs)), pairs))[0] if len(pairs) else total
 
 
 def outer_tiles(left: Array, right: Array, size: int) -> TileFunction:

@@ -12,15 +12,8 @@ from jax.sharding import Mesh
 
 from kernax.device import on_cpu
 from kernax.linalg.mesh import device_count, keep_on_devices, sum_over_devices
-from kernax.linalg.system import System, add_tile_product
-from kernax.linalg.tiles import (
-    as_columns,
-    as_row_tiles,
-    lower_pairs,
-    padded_size,
-    row_tile,
-    tile_size,
-)
+from kernax.linalg.system import System, add_tile_products
+from kernax.linalg.tiles import as_columns, as_row_tiles, lower_pairs, padded_size, row_tile, take, tile_size
 from kernax.parameters import Module
 from kernax.precision import Array
 
@@ -70,18 +63,10 @@ class TileCache(Module):
 
 def _share_of_product(shared: tuple[System, Array], piece: tuple[Array, Array]) -> Array:
     (system, parts), (kept, (pairs,)) = shared, piece
-
-    def add(total: Array, tile: Array, pair: Array) -> tuple[Array, None]:
-        return add_tile_product(total, tile, pair, parts), None
-
     # The extra tile row takes the pairs that only even out the shares.
     total = jnp.zeros((len(parts) + 1, *parts.shape[1:]), system.dtype)
-    if len(kept):
-        total = lax.scan(lambda total, item: add(total, *item), total, (kept, pairs[: len(kept)]))[0]
-    if len(kept) < len(pairs):
-        recompute = jax.checkpoint(lambda total, pair: add(total, _tile(system, pair, parts.dtype), pair))
-        total = lax.scan(recompute, total, pairs[len(kept) :])[0]
-    return total[:-1]
+    total = add_tile_products(total, lambda index, _: take(kept, index), pairs[: len(kept)], parts)
+    return add_tile_products(total, lambda _, pair: _tile(system, pair, parts.dtype), pairs[len(kept) :], parts)[:-1]
 
 
 def uncached(system: System, mesh: Mesh | None, dtype: Any = None) -> TileCache:

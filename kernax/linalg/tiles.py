@@ -70,6 +70,11 @@ def row_tile(array: Array, index: Array, size: int) -> Array:
     return lax.dynamic_slice_in_dim(array, index * size, size, allow_negative_indices=False)
 
 
+def tiles_of(matrix: Array, size: int) -> TileFunction:
+    """The tiles of a matrix that is stored whole."""
+    return lambda i, j: lax.dynamic_slice(matrix, (i * size, j * size), (size, size), allow_negative_indices=False)
+
+
 def slot(i: Array, j: Array) -> Array:
     """Where tile (i, j), j ≤ i, lies in packed storage."""
     return (i * (i + 1) >> 1) + j
@@ -111,8 +116,8 @@ def lower_pairs(count: int) -> np.ndarray:
 def chunk_size(rows: int, light: bool = False) -> int:
     """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory."""
     sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
-    if light and rows > 4 * sizes[-1]:
-        return (4 if rows > 16 * sizes[-1] else 2) * sizes[-1]
+    if rows > 4 * sizes[-1] and (light or on_cpu()):
+        return (4 if light and rows > 16 * sizes[-1] else 2) * sizes[-1]
     return next((size for size in sizes if rows <= size), sizes[-1])
 
 
@@ -124,7 +129,7 @@ def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, ligh
         return lax.collapse(lax.map(jax.checkpoint(lambda chunk: function(chunk)), chunks), 0, 2)[:rows]
 
     def launch(start: int) -> Array:
-        return function(pad_rows(inputs[start : start + size].astype(dtype), size, "edge"))
+        return function(pad_rows(inputs[start : start + size].astype(dtype, copy=False), size, "edge"))
 
     if keeping_on_device():
         return jnp.concatenate([launch(start) for start in range(0, rows, size)])[:rows]

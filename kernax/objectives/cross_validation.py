@@ -23,7 +23,8 @@ class CrossValidationLoss(ValidationLoss):
 
     def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
         solver, problem = self.posed(model)
-        return solver.held_out(problem, self.folds)
+        residual, variance, left_out = solver.held_out(problem, self.folds)
+        return residual, variance + left_out
 
 
 def generalise(residual: Array, variance: Array, weight: Array) -> tuple[Array, Array]:
@@ -39,8 +40,7 @@ class GeneralisedLoss(CrossValidationLoss):
 
     def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
         solver, problem = self.posed(model)
-        # The variance that an approximate kernel leaves out is not leverage.
-        residual, variance, left_out = solver.held_out_parts(problem, None)
+        residual, variance, left_out = solver.held_out(problem, None)
         residual, variance = generalise(residual, variance, problem.data.weight)
         return residual, variance + left_out
 

@@ -16,6 +16,7 @@ from kernax.objectives.scoring import weighted_mean
 from kernax.parameters import replace
 from kernax.precision import Array, dot, entry_point, to_numpy, transforming
 from kernax.solvers import Eigen, SolverError
+from kernax.solvers.base import NOT_FINITE
 from kernax.solvers.dual import detrend, scaled
 from kernax.solvers.eigen import EigenFactor
 from kernax.solvers.folds import solve_folds
@@ -79,7 +80,7 @@ def lam_path(model: Ridge, X: Any, y: Any, lams: Any = None, sample_weight: Any 
     factor, Y, H = _decompose(problem)
     values = np.asarray(factor.values)
     if not np.isfinite(values).all():
-        raise SolverError("The kernel matrix is not finite: the kernel overflows or is undefined at X.")
+        raise SolverError(NOT_FINITE)
     lams = _default_lams(values) if lams is None else lams
     batch = max(1, _BATCH_COLUMNS // (Y.shape[1] + 2 * H.shape[1]))
     *losses, freedom = to_numpy(_along(factor, Y, H, problem.data.weight, model.scale, lams, batch))

@@ -17,6 +17,8 @@ Job = Literal["fit", "evidence", "held_out"]
 # Row numbers of each fold, as (folds, size) arrays of similar sizes, filled up with -1. None is leave-one-out.
 Folds = tuple[Array, ...] | None
 
+NOT_FINITE = "The kernel matrix is not finite: the kernel overflows or is undefined at these inputs."
+
 
 class SolverError(ValueError):
     """A solver could not reach an answer that it can vouch for."""
@@ -140,10 +142,9 @@ class Solver(Module):
         """rᵀA⁻¹r for each output, (t,), and log det A, where A = K + λ / weight and r is y less its fitted trend."""
         raise ValueError(f"{type(self).__name__} does not compute the marginal likelihood.")
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
-        """Each row's residual (N, t) and its variance (N,), noise included, from a fit without that row's fold."""
-        raise ValueError(f"{type(self).__name__} does not cross-validate. Use Holdout, or solver=Cholesky().")
+    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
+        """Each row's residual (N, t) and its variance (N,), noise included, from a fit without that row's fold.
 
-    def held_out_parts(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
-        """`held_out`, with the part of the variance that an approximate kernel leaves out given apart."""
-        return *self.held_out(problem, folds), 0.0
+        The variance that an approximate kernel leaves out is not leverage, and comes apart, as the third result.
+        """
+        raise ValueError(f"{type(self).__name__} does not cross-validate. Use Holdout, or solver=Cholesky().")

@@ -9,8 +9,9 @@ from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction, padded_size, tile_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, transforming
-from kernax.solvers.base import Job, Solution, SolverError
-from kernax.solvers.dual import DualSolver, Factor, scaled
+from kernax.solvers.base import NOT_FINITE, Job, Solution, SolverError
+from kernax.solvers.dual import DualSolver, scaled, stores_tiles
+from kernax.solvers.factor import Factor
 from kernax.solvers.problem import Problem
 
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.
@@ -73,7 +74,7 @@ class Cholesky(DualSolver):
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         rows = padded_size(len(problem.data.X))
-        squares = 3.5 if job == "held_out" else 0.5
+        squares = 3.5 if job == "held_out" else 1 if job == "fit" and stores_tiles(problem) else 0.5
         return (squares * rows + 3 * tile_size(rows) + 8 * problem.data.y.shape[1]) * rows * problem.dtype.itemsize
 
     def attempt(self, problem: Problem) -> Solution | None:
@@ -88,7 +89,7 @@ class Cholesky(DualSolver):
         """Raise λ by a few roundings of K until the fit succeeds."""
         typical = float(_mean_diagonal(problem))
         if not np.isfinite(typical):
-            raise SolverError("The kernel matrix is not finite: the kernel overflows or is undefined at X.")
+            raise SolverError(NOT_FINITE)
         for exponent in _JITTER_EXPONENTS:
             jitter = typical * float(np.finfo(problem.dtype).eps) ** exponent
             if solution := self.attempt(replace(problem, lam=np.asarray(problem.lam + jitter))):

@@ -110,7 +110,7 @@ class ConjugateGradient(DualSolver):
     def scaled_evidence(self, inputs: tuple[System, Array, Array], scale: Array) -> tuple[Array, Array, Array]:
         return estimated_evidence(inputs, self, scale)
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
+    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
         return Solver.held_out(self, problem, folds)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from kernax.kernels.matrices import symmetric_matrix
-from kernax.linalg.system import System, cross_strips, multiply, outer_tiles
+from kernax.linalg.system import StoredSystem, System, cross_strips, multiply, outer_tiles
 from kernax.linalg.tiles import as_columns, dense, split_rows
 from kernax.parameters import replace
 from kernax.precision import Array, dot, full_precision, safe_sqrt
@@ -174,14 +174,14 @@ class DualSolver(Solver):
         """`evidence_with_curvature` for the result of `scaled`, with log det B."""
         return _evidence(inputs, self, scale)
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
+    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
         system, Y, H = scaled(problem)
         solved, blocks = _solve_with_blocks((system, jnp.hstack([Y, H])), self, folds)
         fitted = detrend(Y, H, solved)
         left = dot(fitted.solved_basis, fitted.inverse_gram)
         residual, variance = solve_folds(folds, blocks, left, fitted.solved_basis, fitted.alpha, system.active)
         root = jnp.where(system.active, system.root_weight, 1)
-        return residual / root[:, None], variance / root**2
+        return residual / root[:, None], variance / root**2, 0.0
 
 
 @jax.jit
@@ -189,13 +189,21 @@ def _factorise(solver: DualSolver, system: System) -> Factor:
     return solver.factorise(lax.stop_gradient(system))
 
 
+def stores_tiles(problem: Problem) -> bool:
+    """Whether a fit keeps K for its residual, where computing it again, in n²d operations, would rival n³/3."""
+    rows, columns = problem.data.X.shape
+    return rows <= min(2048 + 32 * columns, 8192)
+
+
 @jax.jit
 def _fit(solver: DualSolver, problem: Problem) -> Solution:
     system, Y, H = scaled(problem)
-    factor = _factorise(solver, system)
+    fixed = lax.stop_gradient(system)
+    fixed = StoredSystem.of(fixed) if stores_tiles(problem) else fixed
+    factor = solver.factorise(fixed)
     fitted = detrend(Y, H, solve(system, factor, jnp.hstack([Y, H])), factor.unexplained(H))
     # A trend that explains y leaves a target of pure rounding, so the residual is measured against y.
-    report = factor.report(*lax.stop_gradient((system, fitted.alpha, Y - dot(H, fitted.beta), Y)))
+    report = factor.report(fixed, *lax.stop_gradient((fitted.alpha, Y - dot(H, fitted.beta), Y)))
     return DualPosterior(solver, system, problem.trend, nan_unless(report.ok, fitted)), factor, report
 
 

@@ -7,7 +7,7 @@ from kernax.linalg.system import System, outer_tiles
 from kernax.linalg.tiles import TileFunction, dense, padded_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, full_precision, transforming
-from kernax.solvers.base import Job, Report, Solution, SolverError
+from kernax.solvers.base import NOT_FINITE, Job, Report, Solution, SolverError
 from kernax.solvers.dual import DualSolver
 from kernax.solvers.factor import Factor, true_residual
 from kernax.solvers.problem import Problem
@@ -103,7 +103,7 @@ class Eigen(DualSolver):
         if transforming():
             return posterior, factor, report
         if not report.ok:
-            raise SolverError("The kernel matrix is not finite: the kernel overflows or is undefined at X.")
+            raise SolverError(NOT_FINITE)
         cut = int((problem.data.weight > 0).sum()) - int(report.rank)
         note = f"K + λI is singular to working precision: {cut} of its eigenvalues were cut." if cut else ""
         return posterior, factor, replace(report, note=note)

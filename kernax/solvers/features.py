@@ -243,12 +243,7 @@ class FeatureSolver(Solver):
         result = quadratic.astype(problem.dtype), (logdet + normal.left_out / lam).astype(problem.dtype)
         return nan_unless(accurate & _faithful(basis, normal, problem), result)
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array]:
-        residual, variance, left_out = self.held_out_parts(problem, folds)
-        return residual, variance + left_out
-
-    def held_out_parts(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
-        """`held_out`, with the variance that the features leave out kept apart, since it is not leverage."""
+    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
         basis = self.basis(problem)
         normal = self.normal(basis, problem)
         if folds is not None:

@@ -18,7 +18,7 @@ from kernax.linalg.system import System
 from kernax.linalg.tile_cache import uncached
 from kernax.parameters import replace
 from kernax.precision import Array, dot, transforming, widest
-from kernax.solvers.base import SolverError
+from kernax.solvers.base import NOT_FINITE, SolverError
 from kernax.solvers.budget import Budget
 from kernax.solvers.dual import average_information, detrend
 from kernax.solvers.factor import Factor, nan_unless, relative_norm, solve
@@ -62,7 +62,7 @@ class IterativeFactor(Factor):
 
     def _failure(self, excess: float, iterations: int) -> str:
         if math.isnan(excess):
-            return "The kernel matrix is not finite: the kernel overflows or is undefined at these inputs."
+            return NOT_FINITE
         remedy = (
             "Raise max_iterations, memory, tol or lam."
             if iterations >= self.max_iterations
