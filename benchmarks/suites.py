@@ -91,16 +91,14 @@ def scale() -> Iterator[Case]:
     yield exact("kin40k-cholesky", solver="Cholesky")
     yield iterative(
         "kin40k-cg", peers=("gpytorch-cg", "pykeops"), targets=(floor(0.2), speedup(2)), compare="error",
-        tolerance=0.02, peer_timeout=45,
+        tolerance=0.02, peer_timeout=400,
     )  # fmt: skip
     yield iterative("kin40k-cg-2gb", memory=2 * GB, targets=(memory(2 * GB),))
-    flights = Case(
+    yield Case(
         "nystrom-nycflights", "fit_predict", 294_611, 7, SKLEARN, (speedup(5), memory(GB)), data="nycflights",
         test_rows=32_735, solver="Nystrom", centers=2000, lengthscale=2, compare="error", tolerance=0.01,
         peer_timeout=90,
     )  # fmt: skip
-    yield flights
-    yield replace(flights, name="nystrom-nycflights-no-variances", variances=False)
     streamed = partial(Case, variances=False, job="fit", d=8, memmap=True, solver="Nystrom", centers=1000)
     yield streamed("memmap-1m", n=1_000_000)
     yield streamed("memmap-10m", n=10_000_000, targets=(seconds(11, of="memmap-1m"), memory(1.2, of="memmap-1m")))

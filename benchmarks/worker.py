@@ -16,7 +16,7 @@ from benchmarks.case import Case
 from benchmarks.jobs import Task, data_for
 
 SLOW = 5.0  # seconds: a longer call is repeated only to leave out compilation
-VERY_SLOW = 25.0  # and a longer one not even for that
+VERY_SLOW = 40.0  # and a longer one not even for that
 REPEAT_FOR = 0.7
 MOST_REPEATS = 200
 MOST_VALUES = 4000  # kept of each array in an answer

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import kernax as kx
 from benchmarks.jobs import DEGREE, LAMS, NU, SAMPLES, Answer, Task, differentiated
-from benchmarks.libraries.jax import OnJax
+from benchmarks.libraries.jax import OnJax, network
 
 
 class Cauchy(kx.Kernel):
@@ -27,7 +26,7 @@ class Kernax(OnJax):
             case "polynomial":
                 return kx.Polynomial(DEGREE, 1 / self.case.d, 1.0)
             case "network":
-                return kx.RBF().after(eqx.nn.MLP(self.case.d, 4, 32, 2, key=jax.random.key(0)))
+                return kx.RBF().after(network(self.case.d))
             case _ if name in NU:
                 return kx.Matern(nu=NU[name], **values)
         return {
