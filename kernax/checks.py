@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse import issparse
 
 from kernax.precision import Array, concrete, namespace, transforming
 
@@ -15,7 +14,7 @@ _SCAN_ENTRIES = 1 << 20
 
 def as_numbers(value: Any, name: str) -> Array:
     """A finite, real array. Its dtype is left alone, so that a large input is not copied."""
-    if issparse(value):
+    if hasattr(value, "tocsr"):
         raise ValueError(f"{name} is sparse; pass {name}.toarray(), or use kernax.estimators.KernelRidge.")
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)

@@ -14,6 +14,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernax as kx
+from kernax.estimators import KernelRegressor
+from kernax.estimators.default_kernel import TableMatern
 from tests import oracles, problems
 
 X, Y, WEIGHT = problems.table(300)
@@ -61,7 +63,7 @@ def test_kernels():
     def total(kernel, X):
         return kernel(X).sum() + kernel(Z, X).sum() + kernel.diag(X).sum() + kernel.matvec(Z, X, Y).sum()
 
-    kernel = problems.composed_kernel() + kx.SpectralMixture(2).on([0])
+    kernel = problems.composed_kernel() + kx.SpectralMixture(2).on([0]) + TableMatern(np.ones(3), 2.5, (0, 1, 2), (1,))
     assert_clean_for_cuda(jax.value_and_grad(total, (0, 1)), kernel, X)
 
 
@@ -93,16 +95,25 @@ def test_objectives(x64, solver):
 
 
 def test_entry_points_that_cannot_be_traced(tmp_path):
-    model, inputs, targets = kx.Ridge(1.0 * problems.Cauchy(), 0.1, "constant", dtype=np.float32), X[:40], Y[:40]
+    model = kx.Ridge(1.0 * problems.Cauchy(), 0.1, "constant", dtype=np.float32)
+    inputs, targets, weight = (jax.numpy.asarray(array[:40]) for array in (X, Y, WEIGHT))
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:
         kx.tune(model, inputs, targets, optimizer=optax.lbfgs(), starts=1, max_steps=1)
-        kx.lam_path(model, inputs, targets, [0.1, 1.0])
+        kx.lam_path(model, inputs, targets, [0.1, 1.0], weight)
+        KernelRegressor(objective=kx.Holdout(inputs + 1, targets)).fit(inputs, targets, weight).predict(inputs, True)
     finally:
         jax.config.update("jax_dump_ir_to", "")
     programs = "\n".join(path.read_text() for path in tmp_path.glob("*.mlir"))
     assert "dot_general" in programs and "f32" in programs
     assert faults(programs) == []
+
+
+def test_equal_weights_on_the_device_count_as_none():
+    objective = kx.LeaveOneOut(lambda predictions, targets: ((predictions - targets) ** 2).mean())
+    model, inputs, targets = problems.table_model(mean="zero"), X[:40], Y[:40]
+    residual = oracles.refits(model, inputs, targets, np.ones(40), np.arange(40))[0]
+    assert_allclose(objective(model, inputs, targets, jax.numpy.ones(40)), np.mean(residual**2), rtol=1e-9)
 
 
 def test_the_accelerators_tiles_give_the_same_answers():

@@ -15,6 +15,7 @@ from kernax.estimators.summary import Summary
 from kernax.estimators.validation import numeric_targets, require_fitted
 from kernax.objectives import LeaveOneOut, MarginalLikelihood, Objective
 from kernax.parameters import parameters
+from kernax.progress import show_progress
 
 # With fewer rows than this, the errors say too little about their own 95% point.
 _ROWS_TO_WIDEN = 40
@@ -95,7 +96,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         shape = len(mean), *self.output_shape_
         if not return_std:
             return mean.reshape(shape)
-        variance, model = self._map_rows(self.fit_.variance, X), self.fit_.model
+        with show_progress(self.progress):
+            variance, model = self._map_rows(self.fit_.variance, X), self.fit_.model
         if sample_weight is not None and not noise:
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
         if noise:

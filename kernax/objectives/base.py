@@ -10,7 +10,7 @@ from kernax.model import Ridge
 from kernax.parameters import Module, replace
 from kernax.precision import Array, deliver, entry_point, transforming
 from kernax.solvers import Auto, Solver, SolverError
-from kernax.solvers.dual import DualSolver
+from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.problem import Data, Problem
 
 

@@ -10,7 +10,7 @@ from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
-from kernax.precision import Array
+from kernax.precision import Array, to_numpy
 from kernax.solvers.problem import Data
 
 
@@ -57,7 +57,7 @@ class Holdout(Objective):
     score: Score = score_field()
 
     def __init__(self, X_val: Any, y_val: Any, sample_weight: Any = None, score: Score = "squared_error"):
-        self.validation, output_shape = Data.checked(X_val, y_val, sample_weight, "_val")
+        self.validation, output_shape = to_numpy(Data.checked(X_val, y_val, sample_weight, "_val"))
         self.column_names = column_names(X_val)
         self.scorer, self.score = Scorer.of(score, self.validation, output_shape), score
 

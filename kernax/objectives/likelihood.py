@@ -6,7 +6,7 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.objectives.base import Loss, Objective
 from kernax.precision import Array
-from kernax.solvers.dual import DualSolver
+from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.problem import Data
 
 

@@ -17,7 +17,7 @@ from kernax.parameters import replace
 from kernax.precision import Array, dot, entry_point, to_numpy, transforming
 from kernax.solvers import Eigen, SolverError
 from kernax.solvers.base import NOT_FINITE
-from kernax.solvers.dual import detrend, scaled
+from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.eigen import EigenFactor
 from kernax.solvers.folds import solve_folds
 from kernax.solvers.problem import Data, Problem

@@ -11,7 +11,7 @@ import numpy as np
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
 from kernax.parameters import Module
-from kernax.precision import Array, full_precision
+from kernax.precision import Array, concrete, full_precision
 from kernax.solvers.problem import Data
 
 Score = str | Callable[[Array, Array], Array]
@@ -42,7 +42,7 @@ class Scorer(Module):
         if not callable(score):
             # Leaving the row count out lets one compiled program serve every n of a padded size.
             return Scorer(score, (), False)
-        equal = isinstance(data.weight, np.ndarray) and np.ptp(data.weight) == 0
+        equal = (weight := concrete(data.weight)) is not None and np.ptp(weight) == 0
         return Scorer(score, (len(data.y), *output_shape), not equal)
 
     def __call__(self, scored: Data, residual: Array, variance: Array) -> Array:

@@ -1,6 +1,7 @@
 """From a JSON tree back to objects. The tree is untrusted: its names are only ever keys of tables given here."""
 
 import inspect
+import pkgutil
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from kernax.kernels import After
 from kernax.saving.encode import declared_fields
 from kernax.saving.table import SPARSE, class_named
-from kernax.solvers.dual import DualPosterior
+from kernax.solvers.dual.posterior import DualPosterior
 
 
 class Decoder:
@@ -39,7 +40,7 @@ class Decoder:
                 array = self._array(node) if "array" in node else self._items(node)
                 return array[()] if node.get("scalar") else array
             case {"sparse": str(name), "parts": parts, "shape": list(shape)}:
-                matrix = SPARSE[name](self.decode(parts), shape=tuple(shape))
+                matrix = pkgutil.resolve_name(SPARSE[name])(self.decode(parts), shape=tuple(shape))
                 # SciPy's compiled code trusts the indices.
                 matrix.check_format(full_check=True)
                 return matrix

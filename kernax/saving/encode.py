@@ -80,7 +80,7 @@ class Encoder:
             return {"dtype": value.str}
         if any(value is kind for kind in (float, np.float32, np.float64, jnp.float32, jnp.float64)):
             return {"dtype": np.dtype(value).str}
-        if type(value) in SPARSE.values():
+        if type(value).__name__ in SPARSE and type(value).__module__.startswith("scipy."):
             parts = self.encode((value.data, value.indices, value.indptr), path)
             return {"sparse": type(value).__name__, "parts": parts, "shape": list(map(int, value.shape))}
         if type(value) is np.random.RandomState:

@@ -1,13 +1,11 @@
 """The classes that a file may name.
 
 The names on the left are part of the format, and never change. When a class moves, only its place on the right does.
-Places are resolved on demand, so that scikit-learn is imported only for a file that needs it.
+Places are resolved on demand, so that scikit-learn and SciPy are imported only for a file that needs them.
 """
 
 import functools
 import pkgutil
-
-from scipy import sparse
 
 
 def _in(module: str, names: str, prefix: str = "") -> dict[str, str]:
@@ -19,11 +17,12 @@ CLASSES: dict[str, str] = {
     **_in("kernax.kernels", "Constant Sum Product Power OnColumns After Precomputed"),
     **_in("kernax.model", "Ridge Fit"),
     **_in("kernax.solvers", "Auto Cholesky Eigen Primal ConjugateGradient Nystrom Report"),
-    **_in("kernax.solvers.dual", "DualPosterior Detrended"),
+    **_in("kernax.solvers.dual.posterior", "DualPosterior"),
+    **_in("kernax.solvers.dual.detrending", "Detrended"),
     **_in("kernax.solvers.primal", "PrimalPosterior"),
-    **_in("kernax.solvers.primal_basis", "KernelFeatures"),
+    **_in("kernax.solvers.features.kernel_features", "KernelFeatures"),
     **_in("kernax.solvers.nystrom", "NystromPosterior"),
-    **_in("kernax.solvers.nystrom_basis", "CenterFeatures"),
+    **_in("kernax.solvers.features.centers", "CenterFeatures"),
     **_in("kernax.solvers.problem", "Data Trend Problem"),
     **_in("kernax.linalg.system", "System"),
     **_in("kernax.objectives", "MarginalLikelihood LeaveOneOut GCV KFold Holdout"),
@@ -49,7 +48,7 @@ CLASSES: dict[str, str] = {
     ),
 }
 
-SPARSE = {cls.__name__: cls for cls in (sparse.csr_array, sparse.csc_array, sparse.csr_matrix, sparse.csc_matrix)}
+SPARSE = _in("scipy.sparse", "csr_array csc_array csr_matrix csc_matrix")
 
 # Fields of kernax's classes that are saved as None: a factor is rebuilt on demand, and a mesh belongs to a process.
 DROPPED = ("cache", "mesh")
@@ -65,5 +64,8 @@ def class_named(name: str) -> type:
 
 def name_of(cls: type) -> str | None:
     """The format's name for exactly this class, if it has one."""
-    name = {"kernax": cls.__name__, "sklearn": f"sklearn.{cls.__name__}"}.get(cls.__module__.partition(".")[0], "")
-    return name if name in CLASSES and class_named(name) is cls else None
+    package, ending = cls.__module__.partition(".")[0] + ".", f":{cls.__name__}"
+    for name, place in CLASSES.items():
+        if place.endswith(ending) and place.startswith(package) and class_named(name) is cls:
+            return name
+    return None

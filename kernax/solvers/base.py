@@ -5,6 +5,8 @@ import math
 from typing import Any, ClassVar, Literal
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 
 from kernax.device import require_memory
 from kernax.kernels import Kernel
@@ -22,6 +24,16 @@ NOT_FINITE = "The kernel matrix is not finite: the kernel overflows or is undefi
 
 class SolverError(ValueError):
     """A solver could not reach an answer that it can vouch for."""
+
+
+def residual_limit(dtype: Any) -> float:
+    """The relative residual past which a direct solve counts as failed: 7e-4 in float64, 4e-2 in float32."""
+    return float(jnp.finfo(dtype).eps) ** 0.2
+
+
+def nan_unless(ok: Array, tree: Any) -> Any:
+    """Poison a failed result and its derivatives."""
+    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
 
 class Report(Module):

@@ -10,8 +10,9 @@ from kernax.linalg.tiles import TileFunction, padded_size, tile_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, transforming
 from kernax.solvers.base import NOT_FINITE, Job, Solution, SolverError
-from kernax.solvers.dual import DualSolver, scaled, stores_tiles
-from kernax.solvers.factor import Factor
+from kernax.solvers.dual.detrending import scaled
+from kernax.solvers.dual.factor import Factor
+from kernax.solvers.dual.solver import DualSolver, stores_tiles
 from kernax.solvers.problem import Problem
 
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.

@@ -17,11 +17,13 @@ from kernax.linalg.preconditioner import precondition
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import product_rows
 from kernax.precision import Array, dot
-from kernax.solvers.base import Folds, Job, Report, Solution, Solver
-from kernax.solvers.budget import Budget
-from kernax.solvers.dual import DualPosterior, DualSolver, detrend, scaled
-from kernax.solvers.factor import nan_unless, relative_norm
-from kernax.solvers.iterative import IterativeFactor, estimated_evidence, implicit, trend_excess, widened
+from kernax.solvers.base import Folds, Job, Report, Solution, Solver, nan_unless
+from kernax.solvers.dual.budget import Budget
+from kernax.solvers.dual.detrending import detrend, scaled
+from kernax.solvers.dual.factor import relative_norm
+from kernax.solvers.dual.iterative import IterativeFactor, estimated_evidence, implicit, trend_excess, widened
+from kernax.solvers.dual.posterior import DualPosterior
+from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.problem import Data, Problem
 
 

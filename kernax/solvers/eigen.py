@@ -8,8 +8,8 @@ from kernax.linalg.tiles import TileFunction, dense, padded_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, full_precision, transforming
 from kernax.solvers.base import NOT_FINITE, Job, Report, Solution, SolverError
-from kernax.solvers.dual import DualSolver
-from kernax.solvers.factor import Factor, true_residual
+from kernax.solvers.dual.factor import Factor, true_residual
+from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.problem import Problem
 
 

@@ -17,10 +17,17 @@ from kernax.linalg.mesh import device_count, mesh_field
 from kernax.linalg.tiles import padded_size
 from kernax.parameters import replace, show
 from kernax.precision import Array, concrete, dot, namespace, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
-from kernax.solvers.factor import nan_unless, residual_limit
-from kernax.solvers.features import (
-    FeatureSolver,
+from kernax.solvers.base import Job, Report, Solution, Solver, SolverError, nan_unless, residual_limit
+from kernax.solvers.features.centers import (
+    CenterBasis,
+    CenterFeatures,
+    center_basis,
+    draw_rows,
+    expand,
+    prior_variance,
+    whitening,
+)
+from kernax.solvers.features.equations import (
     Misfit,
     Normal,
     least_quadratic,
@@ -30,17 +37,9 @@ from kernax.solvers.features import (
     solve_normal,
     spread,
 )
-from kernax.solvers.features_posterior import FeaturePosterior
-from kernax.solvers.nystrom_basis import (
-    CenterBasis,
-    CenterFeatures,
-    center_basis,
-    draw_rows,
-    expand,
-    prior_variance,
-    whitening,
-)
-from kernax.solvers.nystrom_iteration import iterate
+from kernax.solvers.features.iteration import iterate
+from kernax.solvers.features.posterior import FeaturePosterior
+from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Pass
 

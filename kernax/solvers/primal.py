@@ -13,11 +13,9 @@ from kernax.device import on_cpu
 from kernax.kernels import Kernel
 from kernax.parameters import replace
 from kernax.precision import Array, concrete, dot, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, SolverError
-from kernax.solvers.factor import nan_unless, residual_limit
-from kernax.solvers.features import (
+from kernax.solvers.base import Job, Report, Solution, Solver, SolverError, nan_unless, residual_limit
+from kernax.solvers.features.equations import (
     Design,
-    FeatureSolver,
     Misfit,
     Normal,
     least_quadratic,
@@ -27,9 +25,17 @@ from kernax.solvers.features import (
     spread,
     well_conditioned,
 )
-from kernax.solvers.features_posterior import FeaturePosterior
-from kernax.solvers.primal_basis import PlainBasis, join_triangles, plain_basis, triangle, vanishing, white_basis
-from kernax.solvers.primal_linear import linear_misfit, linear_moments, suits_host
+from kernax.solvers.features.kernel_features import (
+    PlainBasis,
+    join_triangles,
+    plain_basis,
+    triangle,
+    vanishing,
+    white_basis,
+)
+from kernax.solvers.features.linear import linear_misfit, linear_moments, suits_host
+from kernax.solvers.features.posterior import FeaturePosterior
+from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Rows
 

@@ -15,7 +15,7 @@ from kernax.objectives.likelihood import LikelihoodLoss
 from kernax.parameters import Module, parameters, replace
 from kernax.precision import Array, to_numpy
 from kernax.solvers.cholesky import least_pivot
-from kernax.solvers.dual import DualSolver
+from kernax.solvers.dual.solver import DualSolver
 from kernax.tuning.space import Space, in_formula
 
 

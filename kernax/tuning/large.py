@@ -51,7 +51,7 @@ def search_in_stages(
     outcome = search.run(objective.subset(index), name, data.subset(index), output_shape, solver)
     rows = int(np.count_nonzero(data.weight))
     if not (likelihood and rows <= _MOST_REFINED * limit and _refine(search, objective, data, output_shape)):
-        retune_lam(search.space, data, index, objective, search.rng, search.record)
+        retune_lam(search, objective, data, index, solver)
     return outcome
 
 

@@ -5,10 +5,9 @@ import numpy as np
 from kernax.model import Fit, Ridge
 from kernax.objectives import Holdout, Objective
 from kernax.parameters import replace
-from kernax.solvers import SolverError
+from kernax.solvers import Solver, SolverError
 from kernax.solvers.problem import Data
-from kernax.tuning.result import Record
-from kernax.tuning.space import Space
+from kernax.tuning.search import Search
 
 # Rows held out to judge λ: a tenth, and at most this many.
 _MOST_HELD_OUT = 20_000
@@ -21,17 +20,18 @@ _NEGLIGIBLE_NOISE = 0.01
 
 
 def retune_lam(
-    space: Space, data: Data, subset: np.ndarray, objective: Objective, rng: np.random.Generator, record: Record
+    search: Search, objective: Objective, data: Data, subset: np.ndarray, subset_solver: Solver | None
 ) -> None:
-    """Adjust the λ of `record.model` by squared error on held-out rows, fitting to all the others.
+    """Adjust the best model's λ by squared error on held-out rows, fitting to all the others.
 
     More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
     likely value at full size. Nothing changes if the noise is negligible beside the error of a fit to `subset`.
     """
+    space, record = search.space, search.record
     if space.lam_limits is None:
         return
     model, (low, high) = record.model, space.lam_limits
-    validation, weight = _hold_out(objective, data, rng)
+    validation, weight = _hold_out(objective, data, search.rng)
     rows = int(np.count_nonzero(weight))
     name = f"mean squared error on {np.count_nonzero(validation.weight):,} held-out rows"
 
@@ -41,8 +41,9 @@ def retune_lam(
 
     # Fits at a negligible λ are the slowest, and all predict alike.
     sample = data.subset(subset[weight[subset] > 0])
+    on_subset = replace(model, solver=subset_solver or model.solver)
     noise = model.lam * np.mean(model.scale) / np.mean(sample.weight)
-    if noise < _NEGLIGIBLE_NOISE * squared_error(model.fit(sample.X, sample.y, sample.weight)):
+    if noise < _NEGLIGIBLE_NOISE * squared_error(on_subset.fit(sample.X, sample.y, sample.weight)):
         return
 
     def error(lam: float) -> tuple[float, Ridge]:

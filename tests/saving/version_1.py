@@ -22,7 +22,7 @@ TABLE = pd.DataFrame({"size": X[:, 0], "day": pd.date_range("2020-01-01", period
 
 def fitted():
     """A fit by each solver, and each estimator."""
-    with mock.patch("kernax.solvers.nystrom_iteration._affordable_passes", return_value=100):
+    with mock.patch("kernax.solvers.features.iteration._affordable_passes", return_value=100):
         iterated = kx.Ridge(kx.RBF(), solver=kx.Nystrom(10)).fit(X, Y)
     return {
         "Nystrom, iterated": iterated,

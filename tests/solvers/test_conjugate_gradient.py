@@ -8,7 +8,7 @@ import pytest
 import kernax as kx
 from kernax.linalg import conjugate_gradient
 from kernax.parameters import replace
-from kernax.solvers.budget import Budget
+from kernax.solvers.dual.budget import Budget
 from tests import oracles, problems
 
 # More rows than the preconditioner's rank, so that the iteration has work to do.

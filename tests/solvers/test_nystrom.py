@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import kernax as kx
 from kernax.parameters import replace
-from kernax.solvers import nystrom_iteration
-from kernax.solvers.nystrom_basis import draw_rows
+from kernax.solvers.features import iteration
+from kernax.solvers.features.centers import draw_rows
 from kernax.solvers.problem import Data
 from tests import oracles, problems
 
@@ -151,9 +151,9 @@ def test_memory_maps_are_neither_copied_nor_kept(mapped):
 @pytest.mark.parametrize("passes", [100, 16])
 def test_without_variances_it_iterates_or_falls_back(mapped, monkeypatch, passes):
     inputs, y = (array[:20_000] for array in mapped)
-    monkeypatch.setattr(nystrom_iteration, "_affordable_passes", lambda *_: passes)
+    monkeypatch.setattr(iteration, "_affordable_passes", lambda *_: passes)
     if passes == 16:
-        monkeypatch.setattr(nystrom_iteration, "_TOLERANCE", 0.0)
+        monkeypatch.setattr(iteration, "_TOLERANCE", 0.0)
     fit = replace(MODEL, solver=kx.Nystrom(CENTERS, variances=False)).fit(inputs, y)
     exact = MODEL.fit(inputs, y).predict(inputs)
     error = np.linalg.norm(fit.predict(inputs) - exact, axis=0) / np.linalg.norm(y - exact, axis=0)
@@ -166,7 +166,7 @@ def test_without_variances_it_iterates_or_falls_back(mapped, monkeypatch, passes
 def test_a_fit_that_keeps_its_rows_builds_its_variances_on_demand(monkeypatch, tmp_path):
     model, (inputs, y, weight) = MODEL, problems.table(60)
     expected = model.fit(inputs, y, weight)
-    monkeypatch.setattr(nystrom_iteration, "_affordable_passes", lambda *_: 100)
+    monkeypatch.setattr(iteration, "_affordable_passes", lambda *_: 100)
     assert model.fit(*problems.table(200)).report.iterations == 0
     fit = model.fit(inputs, y, weight)
     assert fit.report.iterations > 0 and fit.cache is None

@@ -18,10 +18,11 @@ from kernax.linalg.system import System
 from kernax.linalg.tile_cache import uncached
 from kernax.parameters import replace
 from kernax.precision import Array, dot, transforming, widest
-from kernax.solvers.base import NOT_FINITE, SolverError
-from kernax.solvers.budget import Budget
-from kernax.solvers.dual import average_information, detrend
-from kernax.solvers.factor import Factor, nan_unless, relative_norm, solve
+from kernax.solvers.base import NOT_FINITE, SolverError, nan_unless
+from kernax.solvers.dual.budget import Budget
+from kernax.solvers.dual.derivatives import average_information
+from kernax.solvers.dual.detrending import detrend
+from kernax.solvers.dual.factor import Factor, relative_norm, solve
 
 
 def widened(system: System) -> System:

@@ -2,7 +2,6 @@
 
 import abc
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction
 from kernax.parameters import Module
 from kernax.precision import Array, dot
-from kernax.solvers.base import Report
+from kernax.solvers.base import Report, residual_limit
 
 _MOST_CHECKED_OUTPUTS = 32
 
@@ -79,11 +78,6 @@ class Factor(Module):
         return jnp.zeros_like(H)
 
 
-def residual_limit(dtype: Any) -> float:
-    """The relative residual past which a direct solve counts as failed: 7e-4 in float64, 4e-2 in float32."""
-    return float(jnp.finfo(dtype).eps) ** 0.2
-
-
 def relative_norm(columns: Array, reference: Array) -> Array:
     """The largest ‖column‖ / ‖reference column‖."""
     columns, reference = lax.stop_gradient((columns, reference))
@@ -103,11 +97,6 @@ def true_residual(system: System, alpha: Array, target: Array, Y: Array) -> Arra
     size = jnp.where(peak > 0, peak * jnp.linalg.norm(Y / peak, axis=0), 1)
     mixing = signs / size[:, None]
     return jnp.linalg.norm(system.matvec(dot(alpha, mixing)) - dot(target, mixing), axis=0).max()
-
-
-def nan_unless(ok: Array, tree: Any) -> Any:
-    """Poison a failed result and its derivatives."""
-    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)
 
 
 def solve(system: System, factor: Factor, R: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from kernax.precision import Array, dot
 from kernax.solvers.base import Posterior
-from kernax.solvers.features import Design
+from kernax.solvers.features.equations import Design
 
 
 class FeaturePosterior(Posterior):

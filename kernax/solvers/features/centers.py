@@ -9,7 +9,7 @@ from jax import lax
 from kernax.linalg.gram import inverse_root, whiten
 from kernax.parameters import replace
 from kernax.precision import Array, concrete, dot, namespace
-from kernax.solvers.features import Basis, Design
+from kernax.solvers.features.equations import Basis, Design
 from kernax.solvers.problem import Data
 from kernax.solvers.rows import Rows
 

@@ -12,8 +12,9 @@ import numpy as np
 from kernax.parameters import replace
 from kernax.precision import Array, dot, to_numpy
 from kernax.progress import progress_bar
-from kernax.solvers.features import FeatureSolver, Misfit, Normal, least_quadratic, misfit
-from kernax.solvers.nystrom_basis import CenterBasis, CenterFeatures, draw_rows, expand
+from kernax.solvers.features.centers import CenterBasis, CenterFeatures, draw_rows, expand
+from kernax.solvers.features.equations import Misfit, Normal, least_quadratic, misfit
+from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Rows
 

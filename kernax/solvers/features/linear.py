@@ -13,7 +13,7 @@ import numpy as np
 from kernax.device import on_cpu
 from kernax.kernels import Linear
 from kernax.precision import Array, to_numpy
-from kernax.solvers.features import Basis, Design, Misfit
+from kernax.solvers.features.equations import Basis, Design, Misfit
 from kernax.solvers.problem import Problem
 
 _CHUNK_ROWS = 4096
@@ -25,7 +25,7 @@ def suits_host(problem: Problem) -> bool:
 
 
 def linear_moments(basis: Basis, problem: Problem) -> tuple:
-    """The sums of `features.moments`, in the plain basis."""
+    """The sums of `equations.moments`, in the plain basis."""
     columns = problem.data.X.shape[1]
     # The products of [X, 1] with [X, 1, y].
     sums = np.zeros((columns + 1, columns + 1 + problem.data.y.shape[1]))
@@ -43,7 +43,7 @@ def linear_moments(basis: Basis, problem: Problem) -> tuple:
 
 
 def linear_misfit(design: Design, theta: Array, problem: Problem) -> tuple[Misfit, Array]:
-    """The sums of `features.residuals`, and its S²r for every row."""
+    """The sums of `equations.residuals`, and its S²r for every row."""
     columns, outputs = problem.data.X.shape[1], problem.data.y.shape[1]
     (scale, source), theta = to_numpy((_multiples(design, columns), theta))
     slopes, level = scale[:columns] * theta[:columns], np.sum(scale[columns:] * theta[columns:], axis=0)

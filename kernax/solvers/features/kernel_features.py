@@ -7,7 +7,7 @@ from jax.scipy.linalg import qr, solve_triangular
 
 from kernax.linalg.gram import as_strips
 from kernax.precision import Array, dot, full_precision, safe_sqrt
-from kernax.solvers.features import Basis, Design
+from kernax.solvers.features.equations import Basis, Design
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Rows
 
