@@ -28,6 +28,7 @@ def _compiled_unless_iterative(method: Callable) -> Callable:
 
 _mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
 _variance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.variance(cache, Z))
+_moments = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
 _covariance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
 
 
@@ -172,6 +173,13 @@ class Fit(Module):
         draws = to_numpy(draw_normal(key, self._unit_covariance(Z, copies=6), (count, *self.output_shape)))
         draws = namespace(draws).moveaxis(draws, -1, 1)
         return deliver(self.predict(Z) + draws * (self.model.scale**0.5).squeeze().astype(draws.dtype))
+
+    @entry_point
+    def _moments(self, Z: Any) -> Array:
+        """Predictions, with the variance at scale 1 as a last column, (m, t + 1). Quicker than the two apart."""
+        Z = self._checked(Z)
+        moments = map_rows(partial(_moments, self._resident(Z), self._cache()), Z, widest())
+        return require_finite_result(moments, "A prediction")
 
     def _checked(self, Z: Any) -> Array:
         require_precision(self.model.dtype)

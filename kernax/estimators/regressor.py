@@ -92,18 +92,22 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             noise: True for a new observation's deviation, and False for the function's own.
             sample_weight: The new observations' weights; by default the mean weight of the training rows.
         """
-        mean = self._map_rows(lambda Z: self.fit_.predict(Z) * self.y_unit_ + self.y_centre_, X)
-        shape = len(mean), *self.output_shape_
         if not return_std:
-            return mean.reshape(shape)
-        with show_progress(self.progress):
-            variance, model = self._map_rows(self.fit_.variance, X), self.fit_.model
+            mean = self._map_rows(lambda Z: self.fit_.predict(Z), X)
+            return self._in_units(mean, self.y_centre_)
         if sample_weight is not None and not noise:
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
+        with show_progress(self.progress):
+            mean, variance = np.hsplit(self._map_rows(lambda Z: self.fit_._moments(Z), X), [-1])
+        model = self.fit_.model
         if noise:
             weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_
-            variance += model.scale * model.lam / weight
-        return mean.reshape(shape), (np.sqrt(variance * self._variance_factor()) * self.y_unit_).reshape(shape)
+            variance = variance + model.lam / weight
+        deviation = np.sqrt(variance * model.scale * self._variance_factor())
+        return self._in_units(mean, self.y_centre_), self._in_units(deviation, 0.0)
+
+    def _in_units(self, values: np.ndarray, centre: Any) -> np.ndarray:
+        return (values * self.y_unit_ + centre).reshape(len(values), *self.output_shape_)
 
     def predict_interval(
         self, X: Any, coverage: float = 0.95, *, noise: bool = True, sample_weight: Any = None

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from kernax.linalg import tiles
@@ -86,8 +87,8 @@ class System(Module):
 
     @property
     def count(self) -> Array:
-        """How many tile rows are in use."""
-        return (self.rows + self.size - 1) // self.size
+        """How many tile rows are in use. Where that can only be 1, saying so lets XLA drop the loops over tiles."""
+        return np.ones((), int) if len(self.X) == self.size else (self.rows + self.size - 1) // self.size
 
     @property
     def active(self) -> Array:

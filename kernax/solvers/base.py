@@ -89,6 +89,10 @@ class Posterior(Module):
     def variance(self, cache: Any, Z: Array) -> Array:
         """The function's variance, (m,)."""
 
+    def moments(self, cache: Any, Z: Array) -> Array:
+        """`mean` with `variance` as a last column, (m, t + 1), for which one pass over k(Z, X) may do."""
+        return jnp.column_stack([self.mean(Z), self.variance(cache, Z)])
+
     @abc.abstractmethod
     def covariance(self, cache: Any, Z: Array) -> Array:
         """The function's covariance, (m, m), for Z padded to whole tiles."""

@@ -87,4 +87,6 @@ def _box_minimum(hessian: np.ndarray, gradient: np.ndarray, low: np.ndarray, hig
         if values[best] >= value * (1 + 1e-6):
             break
         step, value = trials[best], values[best]
+        if best == 0 and free.all() and np.all((low < step) & (step < high)):
+            break
     return step

@@ -40,17 +40,26 @@ class DualPosterior(Posterior):
 
     def mean(self, Z: Array) -> Array:
         system = self.system
-        signal = multiply(system.kernel, Z, system.X, system.root_weight[:, None] * self.solution.alpha)
-        return (
-            signal + dot(self.trend.basis(Z, system.dtype), self.solution.beta) + self.trend.offset.astype(system.dtype)
+        return self._with_trend(
+            Z, multiply(system.kernel, Z, system.X, system.root_weight[:, None] * self.solution.alpha)
         )
 
+    def _with_trend(self, Z: Array, signal: Array) -> Array:
+        dtype = self.system.dtype
+        return signal + dot(self.trend.basis(Z, dtype), self.solution.beta) + self.trend.offset.astype(dtype)
+
     def variance(self, cache: Factor, Z: Array) -> Array:
-        R, prior, from_trend = _variance_terms(self, Z, False)
-        return _variance(cache.sound(), prior, cache.explained_variance(self.system, R, prior), from_trend)
+        return self._moments(cache, Z)[1]
+
+    def moments(self, cache: Factor, Z: Array) -> Array:
+        return jnp.column_stack(self._moments(cache, Z))
+
+    def _moments(self, cache: Factor, Z: Array) -> tuple[Array, Array]:
+        mean, R, prior, from_trend = _terms(self, Z, False)
+        return mean, _variance(cache.sound(), prior, cache.explained_variance(self.system, R, prior), from_trend)
 
     def covariance(self, cache: Factor, Z: Array) -> Array:
-        R, prior, from_trend = _variance_terms(self, Z, True)
+        _, R, prior, from_trend = _terms(self, Z, True)
         explained = cache.explained_covariance(self.system, R, jnp.diagonal(prior))
         return _covariance(cache.sound(), prior, explained, from_trend)
 
@@ -81,18 +90,19 @@ class DualPosterior(Posterior):
 
 
 @partial(jax.jit, static_argnums=2)
-def _variance_terms(posterior: DualPosterior, Z: Array, joint: bool) -> tuple[Array, Array, Array]:
-    """R = S k(X, Z), and the prior's and the trend's variances at Z, or their covariances if `joint`."""
+def _terms(posterior: DualPosterior, Z: Array, joint: bool) -> tuple[Array, Array, Array, Array]:
+    """The mean, R = S k(X, Z), and the prior's and the trend's variances at Z, or their covariances if `joint`."""
     system, solution = posterior.system, posterior.solution
     # Strips are the layout that the tiled solve takes, so XLA need not transpose them.
     strips = cross_strips(system.kernel, Z, system.X, system.root_weight)
-    solved_basis = split_rows(solution.solved_basis, strips.shape[2])
+    alpha, solved_basis = (split_rows(part, strips.shape[2]) for part in (solution.alpha, solution.solved_basis))
+    mean, R = posterior._with_trend(Z, dot(strips, alpha).sum(axis=0)), as_columns(strips)
     # The part of H(Z) that R does not account for.
     gap = posterior.trend.basis(Z, system.dtype) - dot(strips, solved_basis).sum(axis=0)
     weighted = dot(gap, solution.inverse_gram)
     if joint:
-        return as_columns(strips), symmetric_matrix(system.kernel, Z, system.dtype), dot(weighted, gap.T)
-    return as_columns(strips), system.kernel.diagonal(Z, system.dtype), jnp.sum(weighted * gap, axis=1)
+        return mean, R, symmetric_matrix(system.kernel, Z, system.dtype), dot(weighted, gap.T)
+    return mean, R, system.kernel.diagonal(Z, system.dtype), jnp.sum(weighted * gap, axis=1)
 
 
 @jax.jit
