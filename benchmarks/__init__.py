@@ -4,6 +4,7 @@
     python -m benchmarks --data FOLDER                       # every CPU target
     python -m benchmarks core -k "fit-*" --libraries kernax  # a few cases, against the peers' saved times
     python -m benchmarks width                               # every kernel, solver and objective; worst ratios first
+    python -m benchmarks growth                              # time and memory at ten times the rows
     python -m benchmarks gpu --device gpu --data FOLDER      # stops after ten minutes
     python -m benchmarks gpu --small                         # the same code at toy sizes, on the CPU
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.case import Case, Target
-from benchmarks.width import width
+from benchmarks.width import growth, width
 
 GB = 10**9
 SKLEARN = ("sklearn",)
@@ -128,4 +128,4 @@ def gpu() -> Iterator[Case]:
     yield case("gpu-fit-million", "fit", 1_000_000, solver="ConjugateGradient", targets=(seconds(120),), timeout=150)
 
 
-SUITES = {suite.__name__: list(suite()) for suite in (core, validation, estimators, scale, gpu, width)}
+SUITES = {suite.__name__: list(suite()) for suite in (core, validation, estimators, scale, gpu, width, growth)}

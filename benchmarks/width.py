@@ -1,9 +1,11 @@
 """The width sweep: a covering selection of kernels, solvers, objectives, jobs and shapes, at sizes used nowhere else.
 
 Each value of each axis appears at least once, beside the peer that is usually fastest at that job, or else the floor.
+The growth cases repeat a job at ten times the rows.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from benchmarks.case import Case, Target
@@ -52,6 +54,28 @@ SWEEP: list[tuple[str, str, int, int, str | None, dict[str, Any]]] = [
     ("load", "rbf", 350, 4, "sklearn", REGRESSOR | SIMILAR_ERROR),
     ("fit", "rbf", 700, 10, "sklearn", {"estimator": "KernelClassifier", "outputs": 4} | SIMILAR_ERROR),
 ]
+
+# name, the smaller case, the field that grows tenfold, and the powers of it with which time and memory should grow
+GROWTH: list[tuple[str, dict[str, Any], str, int, int]] = [
+    ("cholesky", {"job": "fit", "n": 1500, "solver": "Cholesky"}, "n", 3, 2),
+    ("likelihood", {"job": "gradient", "n": 1100}, "n", 3, 2),
+    ("conjugate-gradient", {"job": "fit", "n": 3000, "solver": "ConjugateGradient", "memory": 4 * 10**8}, "n", 2, 1),
+    ("primal", {"job": "fit", "n": 200_000, "kernel": "polynomial", "solver": "Primal", "memmap": True}, "n", 1, 0),
+    ("nystrom", {"job": "fit", "n": 100_000, "solver": "Nystrom", "centers": 400, "memmap": True}, "n", 1, 0),
+    ("variance", {"job": "variance", "n": 1000, "test_rows": 30_000}, "test_rows", 1, 0),
+]
+
+# What a growth may exceed its power of ten by.
+SLACK = 1.3
+
+
+def growth() -> Iterator[Case]:
+    for name, fields, grown, time_power, memory_power in GROWTH:
+        small = Case(f"growth-{name}", d=5, **fields)
+        limits = {"seconds": SLACK * 10**time_power, "bytes": SLACK * 10**memory_power}
+        targets = tuple(Target(kind, limit, of=small.name) for kind, limit in limits.items())
+        yield small
+        yield replace(small, name=f"{small.name}-tenfold", targets=targets, **{grown: 10 * fields[grown]})
 
 
 def width() -> Iterator[Case]:
