@@ -1,8 +1,10 @@
 """What a benchmark case is: a problem, a job, the peers that also do it, and the targets to meet."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+DEGREE = 3  # of the polynomial kernel
 TUNING_EVALUATIONS = 20  # what the floor allows a whole tuning run
 
 
@@ -82,7 +84,8 @@ class Case:
     def flops(self) -> float:
         """The arithmetic that no exact direct method avoids, leading terms only."""
         n, d, t, m = self.n, self.d, self.outputs, self.batch or self.test_rows
-        features = self.centers or (d if self.kernel == "linear" and d < n else None)
+        own = {"linear": d, "polynomial": math.comb(d + DEGREE, DEGREE)}.get(self.kernel, n)
+        features = self.centers or (own if own < n else None)
         size = features or n
         if features:
             fit = n * size * (size + 2 * t) + (2 * n * size * d if self.centers else 0) + size**3 / 3

@@ -13,7 +13,6 @@ from benchmarks.case import Case
 
 LAMS = np.logspace(-4, 2, 30)
 SAMPLES = 10
-DEGREE = 3
 NU = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
 # Peers stop iterating at GPyTorch's default residual for prediction; their test error is checked instead.
 PEER_CG_TOLERANCE = 1e-2

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import kernax as kx
-from benchmarks.jobs import DEGREE, LAMS, NU, SAMPLES, Answer, Task, differentiated
+from benchmarks.case import DEGREE
+from benchmarks.jobs import LAMS, NU, SAMPLES, Answer, Task, differentiated
 from benchmarks.libraries.jax import OnJax, network
 
 

@@ -12,7 +12,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks.jobs import DEGREE, NU, SAMPLES, Task, differentiated
+from benchmarks.case import DEGREE
+from benchmarks.jobs import NU, SAMPLES, Task, differentiated
 from benchmarks.libraries.estimators import EstimatorJobs
 
 
