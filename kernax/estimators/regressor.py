@@ -102,7 +102,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         model = self.fit_.model
         if noise:
             weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_
-            variance = variance + model.lam / weight
+            with np.errstate(divide="ignore"):
+                variance = variance + model.lam / weight
         deviation = np.sqrt(variance * model.scale * self._variance_factor())
         return self._in_units(mean, self.y_centre_), self._in_units(deviation, 0.0)
 

@@ -123,7 +123,9 @@ class KFold(Objective):
             return super().rows_to_hold_out(data, count, rng)
         # Whole folds, so that no group is on both sides.
         folds = self.folds(data, data.y.shape[1:] if data.y.shape[1] > 1 else ())
-        folds = [folds[index] for index in rng.permutation(len(folds))]
+        folds = [fold[data.weight[fold] > 0] for fold in (folds[index] for index in rng.permutation(len(folds)))]
+        # The largest goes last, where it is never taken.
+        folds.append(folds.pop(int(np.argmax([len(fold) for fold in folds]))))
         needed = int(np.searchsorted(np.cumsum([len(fold) for fold in folds]), count)) + 1
         return np.sort(np.concatenate(folds[: min(needed, len(folds) - 1)]))
 

@@ -10,7 +10,9 @@ from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
+from kernax.parameters import replace
 from kernax.precision import Array, to_numpy
+from kernax.solvers import Nystrom
 from kernax.solvers.problem import Data
 
 
@@ -25,6 +27,8 @@ class HoldoutLoss(ValidationLoss):
 
     def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
         solver, problem = self.posed(model)
+        # Calibrating `scale` needs variances, even for a model whose fits will give none.
+        solver = replace(solver, variances=True) if isinstance(solver, Nystrom) else solver
         posterior, cache, _ = solver.fit(problem)
         Z, weight = self.validation.X, self.validation.weight
         residual = self.validation.y.astype(problem.dtype) - map_rows(posterior.mean, Z, Z.dtype)

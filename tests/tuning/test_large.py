@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import kernax as kx
+from kernax.parameters import replace
+from kernax.solvers.problem import Data
 from tests import oracles
 
 rng = np.random.default_rng(0)
@@ -29,13 +31,54 @@ def test_up_to_twice_the_subset_every_parameter_is_refined_on_all_rows():
     assert result.loss < best.loss + 0.003 * 120
 
 
+def staged(*arguments, **options):
+    return kx.tune(kx.Ridge(1.0 * kx.RBF()), *arguments or (x, y), max_rows=60, **options)
+
+
+def test_rows_of_weight_zero_are_not_counted_for_holding_out():
+    result = staged(np.tile(x, 12), np.tile(y, 12), np.arange(6000) < 500)
+    assert (result.loss_name, result.rows) == ("mean squared error on 50 held-out rows", 450)
+
+
+def test_a_group_that_is_most_of_the_rows_is_not_held_out():
+    data, objective = Data.checked(x, y, None)[0], kx.KFold(groups=np.maximum(np.arange(500) // 10, 45))
+    for seed in range(5):
+        assert objective.rows_to_hold_out(data, 50, np.random.default_rng(seed)).tolist() == list(range(460, 500))
+
+
+def test_the_scale_of_the_weights_is_absorbed_by_lam():
+    plain, heavy = staged().model, staged(x, y, 1e50).model
+    np.testing.assert_allclose(heavy.lam * heavy.scale / 1e50, plain.lam * plain.scale, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"priors": {"lam": kx.LogNormal(1.0, 1e-3)}}, {"bounds": {"lam": (1.0, 2.0)}}, {"max_steps": 0, "starts": 0}],
+    ids=["prior", "bounds", "no steps"],
+)
+def test_what_was_asked_of_the_noise_holds_at_full_size(options):
+    model = staged(**options).model
+    np.testing.assert_allclose([model.lam, model.scale], 1.0, rtol=0.01)
+
+
+def test_a_frozen_amplitude_is_not_moved_by_way_of_scale():
+    assert staged(frozen="*.value").model.scale == 1
+
+
+def test_nystrom_without_variances_is_tuned_on_a_holdout_set():
+    model = kx.Ridge(1.0 * kx.RBF(), solver=kx.Nystrom(30, variances=False))
+    result = kx.tune(model, x[:60], y[:60], objective=kx.Holdout(grid, np.sin(grid)), starts=0, max_steps=0)
+    fit = replace(result.model, solver=kx.Nystrom(30)).fit(x[:60], y[:60])
+    np.testing.assert_allclose(np.mean((fit.predict(grid) - np.sin(grid)) ** 2 / fit.variance(grid, True)), 1)
+
+
 def test_with_lam_frozen_the_loss_is_the_subsets_and_says_so():
     result = kx.tune(kx.Ridge(1.0 * kx.RBF(), lam=0.04), x, y, max_rows=60, frozen="lam")
     assert (result.loss_name, result.rows, result.model.lam) == ("MarginalLikelihood on a random 60 rows", 60, 0.04)
 
 
 def test_a_holdout_set_judges_lam_at_full_size():
-    objective = kx.Holdout(grid, np.sin(grid))
+    objective = kx.Holdout(grid, np.where(grid < 9, np.sin(grid), 1e200), grid < 9)
     result = kx.tune(kx.Ridge(1.0 * kx.RBF()), x, y, objective=objective, max_rows=60)
     assert result.rows == 500
     np.testing.assert_allclose(result.loss, objective(result.model, x, y), rtol=1e-8)
