@@ -36,7 +36,7 @@ def staged(*arguments, **options):
 
 
 def test_rows_of_weight_zero_are_not_counted_for_holding_out():
-    result = staged(np.tile(x, 12), np.tile(y, 12), np.arange(6000) < 500)
+    result = staged(np.tile(x, 2), np.tile(y, 2), np.arange(1000) < 500)
     assert (result.loss_name, result.rows) == ("mean squared error on 50 held-out rows", 450)
 
 
