@@ -15,9 +15,7 @@ from kernax.precision import Array, keeping_on_device, namespace, transforming
 TileFunction = Callable[[Array, Array], Array]
 
 # (most rows, tile sizes to choose from). Small tiles waste less on the diagonal; large ones multiply faster.
-_CPU_TILES = (
-    (64, (64,)), (1024, (128,)), (2304, (192, 256)), (4608, (256,)), (7680, (256, 384)), (np.inf, (384, 448, 512)),
-)  # fmt: skip
+_CPU_TILES = ((64, (64,)), (1024, (128,)), (3072, (192, 256)), (np.inf, (384, 448, 512)))
 _ACCELERATOR_TILES = ((1024, (256, 512, 1024)), (8192, (1024, 1280)), (32768, (2048,)), (np.inf, (4096,)))
 
 
