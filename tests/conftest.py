@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from importlib.metadata import version
 
 import hypothesis
 import pytest
@@ -14,9 +13,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Compilation is most of the suite's time: skip LLVM's optimiser, and share programs between the workers of one run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
-if version("jaxlib").startswith("0.10."):
-    # Its other code generator compiles a third sooner. Newer versions refuse the flag.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _programs = tempfile.TemporaryDirectory(prefix="kernax-tests-")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _programs.name)

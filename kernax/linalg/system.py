@@ -173,6 +173,17 @@ class StoredSystem(System):
         return take(self.stored, tiles.slot(i, j))
 
 
+def stores_tiles(X: Array) -> bool:
+    """Whether a fit keeps K for its residual, where computing it again, in n²d operations, would rival n³/3."""
+    return len(X) <= min(2048 + 32 * X.shape[1], 8192)
+
+
+def to_factor(system: System) -> System:
+    """The system as a fit factors it. A rebuilt factor starts here too, so that it is the same to the last bit."""
+    system = lax.stop_gradient(system)
+    return StoredSystem.of(system) if stores_tiles(system.X) else system
+
+
 def add_tile_products(total: Array, tile: Callable[[Array, Array], Array], pairs: Array, parts: Array) -> Array:
     """Add to `total` the products with `parts`, both row tiles, of the lower tiles at `pairs` and of their mirrors.
 

@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.linalg import cholesky
-from kernax.linalg.system import System
+from kernax.linalg.system import System, stores_tiles
 from kernax.linalg.tiles import TileFunction, padded_size, tile_size
 from kernax.parameters import replace
 from kernax.precision import Array, dot, transforming
 from kernax.solvers.base import NOT_FINITE, Job, Solution, SolverError
 from kernax.solvers.dual.detrending import scaled
 from kernax.solvers.dual.factor import Factor
-from kernax.solvers.dual.solver import DualSolver, stores_tiles
+from kernax.solvers.dual.solver import DualSolver
 from kernax.solvers.problem import Problem
 
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.
@@ -75,7 +75,7 @@ class Cholesky(DualSolver):
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         rows = padded_size(len(problem.data.X))
-        squares = 3.5 if job == "held_out" else 1 if job == "fit" and stores_tiles(problem) else 0.5
+        squares = 3.5 if job == "held_out" else 1 if job == "fit" and stores_tiles(problem.data.X) else 0.5
         return (squares * rows + 3 * tile_size(rows) + 8 * problem.data.y.shape[1]) * rows * problem.dtype.itemsize
 
     def attempt(self, problem: Problem) -> Solution | None:

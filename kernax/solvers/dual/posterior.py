@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from kernax.kernels.matrices import symmetric_matrix
-from kernax.linalg.system import System, cross_strips, multiply
+from kernax.linalg.system import System, cross_strips, multiply, to_factor
 from kernax.linalg.tiles import as_columns, split_rows
 from kernax.parameters import replace
 from kernax.precision import Array, dot
@@ -118,4 +117,4 @@ def _covariance(sound: Array, prior: Array, explained: Array, from_trend: Array)
 
 @jax.jit
 def _factorise(solver: "DualSolver", system: System) -> Factor:
-    return solver.factorise(lax.stop_gradient(system))
+    return solver.factorise(to_factor(system))

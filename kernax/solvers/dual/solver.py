@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernax.linalg.system import StoredSystem, System
+from kernax.linalg.system import System, to_factor
 from kernax.precision import Array, dot
 from kernax.solvers.base import Folds, Solution, Solver, nan_unless
 from kernax.solvers.dual.derivatives import direct_evidence, solve_with_blocks
@@ -58,17 +58,10 @@ class DualSolver(Solver):
         return residual / root[:, None], variance / root**2, 0.0
 
 
-def stores_tiles(problem: Problem) -> bool:
-    """Whether a fit keeps K for its residual, where computing it again, in n²d operations, would rival n³/3."""
-    rows, columns = problem.data.X.shape
-    return rows <= min(2048 + 32 * columns, 8192)
-
-
 @jax.jit
 def _fit(solver: DualSolver, problem: Problem) -> Solution:
     system, Y, H = scaled(problem)
-    fixed = lax.stop_gradient(system)
-    fixed = StoredSystem.of(fixed) if stores_tiles(problem) else fixed
+    fixed = to_factor(system)
     factor = solver.factorise(fixed)
     fitted = detrend(Y, H, solve(system, factor, jnp.hstack([Y, H])), factor.unexplained(H))
     # A trend that explains y leaves a target of pure rounding, so the residual is measured against y.
