@@ -17,7 +17,7 @@ import kernax as kx
 from kernax.objectives import Objective
 from kernax.saving.table import CLASSES, class_named, name_of
 from kernax.solvers.base import Posterior, Solver
-from tests.saving import version_1
+from tests.saving import version_1, wider
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +71,11 @@ def test_a_new_process_loads_a_fit_without_scikit_learn(models, tmp_path):
     )
     printed = subprocess.run([sys.executable, "-c", script, tmp_path / "fit"], check=True, capture_output=True).stdout
     assert json.loads(printed) == [models["Cholesky"].predict(version_1.Y).tolist(), False]
+
+
+def test_the_wider_stored_file_answers_as_it_did():
+    stored = kx.load(wider.PATH)
+    for name, model in stored["models"].items():
+        tolerance = 1e-3 if "float32" in name else 1e-7
+        for found, expected in zip(wider.answers(model), stored["answers"][name], strict=True):
+            np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance / 100, err_msg=name, strict=True)

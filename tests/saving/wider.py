@@ -1,0 +1,66 @@
+"""The objects in version_1_wider.safetensors: the corners that version_1.safetensors leaves out."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+
+import kernax as kx
+from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
+
+PATH = Path(__file__).with_name("version_1_wider.safetensors")
+
+X, Y = np.random.RandomState(1).normal(size=(2, 210, 2))
+TABLE = pd.DataFrame({"size": X[:, 0], "kind": ["a", "b", "c"] * 70, "depth": X[:, 1]})
+TARGET = np.sin(2 * X[:, 0]) + (TABLE["kind"] == "b").to_numpy() + 0.1 * Y[:, 0]
+
+# New rows: near the data, thousands of spreads away from it, and of a category that training never saw.
+Z = np.vstack([Y[:6], [[40.0, 0.0], [0.0, -1e3], [1e6, 1e6]]])
+NEW_TABLE = pd.DataFrame({"size": Z[:, 0], "kind": ["a", "b", "new"] * 3, "depth": Z[:, 1]})
+
+
+def batched(solver, kernel):
+    with jax.enable_x64(True):
+        fits = jax.vmap(lambda lam: kx.Ridge(kernel, lam, "constant", solver).fit(X[:20], Y[:20]))(np.array([0.1, 2]))
+        return jax.tree.map(np.asarray, fits)
+
+
+def fitted():
+    wild = TABLE.assign(depth=np.where(np.arange(210) == 7, 5e4, X[:, 1]))
+    return {
+        "float32": kx.Ridge(2.0 * kx.Matern([1.0, 2.0]), 0.1, "constant", dtype=np.float32).fit(X[:70], Y[:70]),
+        "float32, Nystrom": kx.Ridge(kx.RBF(), 0.1, solver=kx.Nystrom(X[:6]), dtype=np.float32).fit(X, Y),
+        "batched": batched(kx.Cholesky(), kx.RBF()),
+        "batched, Primal": batched(kx.Primal(), kx.Linear()),
+        "polynomial features": kx.Ridge(kx.Polynomial(2) + kx.Linear().on([1]), 0.5, "linear").fit(X[:30], Y[:30]),
+        "two terms": KernelRegressor(progress=False).fit(TABLE, TARGET),
+        "a wild value": KernelRegressor(progress=False).fit(wild[:60], np.c_[TARGET, 100 * X[:, 0]][:60]),
+        "categories under a given kernel": KernelRegressor(kx.RBF([1.0, 1.0, 1.0]), progress=False).fit(
+            TABLE[:60], TARGET[:60], np.arange(60) % 3 + 1
+        ),
+        "three classes": KernelClassifier(progress=False).fit(TABLE[:60], np.digitize(TARGET[:60], [0, 1])),
+        "KernelRidge": KernelRidge(0.1, kernel="rbf").fit(X[:30], Y[:30]),
+    }
+
+
+def answers(model):
+    """What a fit or an estimator says at rows that it has not seen."""
+    if isinstance(model, kx.Fit) and model.model.lam.ndim:
+        with jax.enable_x64(True):
+            return [np.asarray(part) for part in jax.vmap(lambda fit: (fit.predict(Z), fit.variance(Z)))(model)]
+    if isinstance(model, kx.Fit):
+        return [model.predict(Z), model.variance(Z, noise=True), model.covariance(Z[:3]), model.coef]
+    if isinstance(model, KernelRidge):
+        return [model.predict(Z)]
+    summary = model.summary()
+    figures = [summary.relevance, summary.lengthscales, np.asarray(summary.error)]
+    if isinstance(model, KernelRegressor):
+        return [*model.predict(NEW_TABLE, return_std=True), *figures]
+    return [model.predict_proba(NEW_TABLE), *figures]
+
+
+if __name__ == "__main__":
+    # Saved before they are asked anything, so that whatever is computed on demand is left to the reader.
+    kx.save(fitted(), PATH)
+    kx.save({"models": kx.load(PATH), "answers": {name: answers(m) for name, m in kx.load(PATH).items()}}, PATH)
