@@ -13,6 +13,7 @@ from kernax.kernels import Precomputed as Precomputed
 from kernax.kernels import Radial as Radial
 from kernax.kernels import RationalQuadratic as RationalQuadratic
 from kernax.kernels import SpectralMixture as SpectralMixture
+from kernax.likelihoods import Gaussian as Gaussian
 from kernax.model import Fit as Fit
 from kernax.model import Ridge as Ridge
 from kernax.objectives import GCV as GCV

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.precision import Array, concrete, namespace, transforming
+from kernax.arrays import Array, concrete, namespace, transforming
 
 # Entries scanned at a time, so that checking a memory map never loads it.
 _SCAN_ENTRIES = 1 << 20

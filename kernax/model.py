@@ -1,35 +1,45 @@
 """The model and its fit."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
+from kernax.arrays import Array, namespace, transforming
 from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
+from kernax.engine import engine, on_host, program, resident
 from kernax.kernels import Kernel
-from kernax.kernels.matrices import padded, tile_diagonal
+from kernax.kernels.matrices import laid_out
+from kernax.likelihoods import Gaussian, Likelihood
 from kernax.linalg.sampling import draw_normal
 from kernax.linalg.tiles import map_rows
-from kernax.parameters import Module, Parametrised, nonnegative, positive, replace, show
-from kernax.precision import Array, deliver, entry_point, namespace, require_precision, to_numpy, transforming, widest
+from kernax.parameters import Module, Parametrised, nonnegative, positive, show
+from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
 from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
-from kernax.solvers.problem import MEANS, Data, Problem, Trend
+from kernax.solvers.fallback import solve
+from kernax.solvers.problem import MEANS, Problem, Trend
+from kernax.solvers.rows import Data
 
 
-def _compiled_unless_iterative(method: Callable) -> Callable:
-    compiled = jax.jit(method)
-    return lambda posterior, *args: (method if posterior.iterates else compiled)(posterior, *args)
+def _program_unless_iterative(method: Callable) -> Callable:
+    staged = program(method)
+    return lambda posterior, *arguments: (method if posterior.iterates else staged)(posterior, *arguments)
 
 
-_mean = jax.jit(lambda posterior, Z: posterior.mean(Z))
-_variance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.variance(cache, Z))
-_moments = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
-_covariance = _compiled_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
+_mean = program(lambda posterior, Z: posterior.mean(Z))
+_variance = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z)[:, -1])
+_moments = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
+_covariance = _program_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
+
+
+def _resident(posterior: Posterior, Z: Array) -> Posterior:
+    """The posterior, as NumPy for the host, or sent to the device once if several chunks will use it."""
+    return resident(posterior) if on_host() or len(Z) > 512 else posterior
 
 
 class Ridge(Parametrised):
@@ -44,6 +54,7 @@ class Ridge(Parametrised):
         solver: How to solve. `Auto()` picks the cheapest exact way.
         scale: One number or one per output. The covariance of y is scale · (K + λI); no prediction depends on it.
         dtype: float64, or float32 for speed on cards with slow float64.
+        likelihood: How an observation scatters about the function.
 
     Example:
         >>> import kernax as kx
@@ -58,12 +69,15 @@ class Ridge(Parametrised):
     solver: Solver = Auto()
     scale: Array = positive(1.0)
     dtype: np.dtype = eqx.field(default=np.float64, static=True, converter=np.dtype)
+    likelihood: Likelihood = Gaussian()
 
     def __check_init__(self) -> None:
         if not isinstance(self.kernel, Kernel):
             raise ValueError(f"kernel must be a kernax kernel such as RBF(), got {self.kernel!r}.")
         if not isinstance(self.solver, Solver):
             raise ValueError(f"solver must be a kernax solver such as Cholesky(), got {self.solver!r}.")
+        if not isinstance(self.likelihood, Likelihood):
+            raise ValueError(f"likelihood must be a kernax likelihood such as Gaussian(), got {self.likelihood!r}.")
         if self.mean not in MEANS:
             raise ValueError(f"mean must be one of {MEANS}, got {self.mean!r}.")
         if self.dtype not in (np.float32, np.float64):
@@ -73,35 +87,37 @@ class Ridge(Parametrised):
 
     def check_against(self, data: Data) -> None:
         """Raise if the shapes of the kernel's parameters do not suit the data."""
-        row = jax.ShapeDtypeStruct((1, data.X.shape[1]), widest())
-        tile_diagonal.eval_shape(self.kernel, row)
+        with engine(host=True):
+            self.kernel.runnable().diagonal(np.asarray(data.X[:1], float), float)
         self._check_scale(data)
 
     def _check_scale(self, data: Data) -> None:
         if np.shape(self.scale) not in ((), data.y.shape[1:]):
             raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
 
-    def pose(self, data: Data, job: Job) -> tuple[Solver, Problem]:
-        """The solver for a job on checked data, and the problem laid out for it."""
+    def working(self, data: Data) -> Data:
+        """The observed rows as the solvers see them."""
+        return Data(data.X, self.likelihood.targets(data.y), self.likelihood.weights(data.X, data.weight))
+
+    def plan(self, data: Data, job: Job) -> tuple[tuple[Solver, ...], Problem]:
+        """The solvers to try for a job on checked data, and the problem to give them."""
         require_precision(self.dtype)
         self._check_scale(data)
+        data = self.working(data)
         problem = Problem(self.kernel, self.lam, Trend.of(self.mean, data), data, self.dtype)
-        solver = self.solver.select(problem, job)
-        return solver, replace(problem, data=solver.lay_out(data))
+        return self.solver.plan(problem, job), problem
 
     @entry_point
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Fit":
         """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
-        data, output_shape = Data.checked(X, y, sample_weight)
-        solver, problem = self.pose(data, "fit")
-        posterior, cache, report = solver.fit(problem)
-        model, posterior, report = to_numpy((self, posterior, report))
-        return Fit(model, posterior, report, cache, data.X.shape, output_shape, column_names(X))
+        (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
+        posterior, cache, report = solve(*model.plan(data, "fit"))
+        return Fit(model, posterior, report, data.X.shape, output_shape, column_names(X), cache)
 
     def __repr__(self) -> str:
         return (
             f"Ridge({self.kernel}, lam={show(self.lam)}, mean={self.mean!r}, solver={self.solver}, "
-            f"scale={show(self.scale)}, dtype={self.dtype})"
+            f"scale={show(self.scale)}, dtype={self.dtype}, likelihood={self.likelihood})"
         )
 
 
@@ -117,17 +133,17 @@ class Fit(Module):
     model: Ridge
     posterior: Posterior
     report: Report
-    cache: Any
     input_shape: tuple[int, int] = eqx.field(static=True)
     output_shape: tuple[int, ...] = eqx.field(static=True)
     column_names: tuple[str, ...] | None = eqx.field(static=True)
+    cache: Any = None
 
     @property
     @entry_point
     def coef(self) -> Array:
         """The dual coefficients α, (n,) or (n, t)."""
         require_precision(self.model.dtype)
-        return self._per_output(self.posterior.coefficients(self.input_shape[0]))
+        return self._per_output(self.posterior.coefficients())
 
     @property
     @entry_point
@@ -140,7 +156,8 @@ class Fit(Module):
     def predict(self, Z: Any) -> Array:
         """m(z) + k(z, X) α for each row of Z (m, d), as (m,) or (m, t)."""
         Z = self._checked(Z)
-        means = map_rows(partial(_mean, self._resident(Z)), Z, widest(), light=True)
+        with engine(self.posterior.host_predicts(len(Z))):
+            means = map_rows(partial(_mean, _resident(self.posterior.laid_out(), Z)), Z, widest(), light=True)
         return self._per_output(require_finite_result(means, "A prediction"))
 
     @entry_point
@@ -153,10 +170,9 @@ class Fit(Module):
         Z = self._checked(Z)
         if sample_weight is not None and not noise:
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
-        variances = map_rows(partial(_variance, self._resident(Z), self._cache()), Z, widest())
-        variances = require_finite_result(variances, "A variance")
+        variances = require_finite_result(self._map_rows(_variance, Z), "A variance")
         if noise:
-            weight = as_weights(sample_weight, len(Z)).astype(widest())
+            weight = self.model.likelihood.weights(Z, as_weights(sample_weight, len(Z)).astype(widest()))
             with np.errstate(divide="ignore"):
                 variances = variances + (self.model.lam / weight).astype(variances.dtype)
         return self._scaled(variances)
@@ -175,33 +191,33 @@ class Fit(Module):
         return deliver(self.predict(Z) + draws * (self.model.scale**0.5).squeeze().astype(draws.dtype))
 
     @entry_point
-    def _moments(self, Z: Any) -> Array:
-        """Predictions, with the variance at scale 1 as a last column, (m, t + 1). Quicker than the two apart."""
-        Z = self._checked(Z)
-        moments = map_rows(partial(_moments, self._resident(Z), self._cache()), Z, widest())
-        return require_finite_result(moments, "A prediction")
+    def _moments(self, Z: Array) -> Array:
+        """Predictions at checked rows, with the variance at scale 1 as a last column, (m, t + 1)."""
+        return self._map_rows(_moments, Z)
+
+    def _map_rows(self, method: Callable, Z: Array) -> Array:
+        with self._with_cache(Z) as (posterior, cache):
+            return map_rows(partial(method, posterior, cache), Z, widest())
 
     def _checked(self, Z: Any) -> Array:
         require_precision(self.model.dtype)
         require_same_columns(self.column_names, column_names(Z), "Z")
         return as_inputs(Z, "Z", self.input_shape[1])
 
-    def _resident(self, Z: Array) -> Posterior:
-        """The posterior, sent to the device once if several chunks will use it."""
-        return jax.device_put(self.posterior) if len(Z) > 512 else self.posterior
-
-    def _cache(self) -> Any:
-        if self.cache is not None:
-            return self.cache
-        cache = self.posterior.build_cache()
-        if not transforming():
-            object.__setattr__(self, "cache", cache)
-        return cache
+    @contextlib.contextmanager
+    def _with_cache(self, Z: Array) -> Iterator[tuple[Posterior, Any]]:
+        """In the engine that gives variances, the posterior laid out for it and the cache."""
+        with engine(self.posterior.host_gives_variances(cache := self.cache)):
+            if cache is None:
+                cache = _resident(self.posterior.laid_out(), Z).build_cache()
+                object.__setattr__(self, "cache", None if transforming() else cache)
+            yield _resident(self.posterior.laid_out(cache), Z), resident(cache) if on_host() else cache
 
     def _unit_covariance(self, Z: Array, copies: int) -> Array:
         needed = len(Z) * (copies * len(Z) + 4 * self.posterior.size) * self.model.dtype.itemsize
         require_memory(needed, f"The joint covariance of {len(Z):,} rows", "Use variance(), or fewer rows.")
-        covariance = to_numpy(_covariance(self.posterior, self._cache(), padded(Z, widest())))
+        with self._with_cache(Z) as (posterior, cache):
+            covariance = to_numpy(_covariance(posterior, cache, laid_out(Z, widest())))
         return require_finite_result(covariance[: len(Z), : len(Z)], "The covariance")
 
     def _per_output(self, columns: Array) -> Array:

@@ -1,22 +1,31 @@
 """Declaring parameters, and finding them by path."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.precision import Array, concrete
+from kernax.arrays import Array, concrete
 
 # The domains of the fields that `positive`, `nonnegative` and `real` declare.
 DECLARED = ("positive", "non-negative", "real")
 
+Role = Literal["amplitude", "period"] | None
 
-def positive(default: Any = dataclasses.MISSING) -> Any:
+T = TypeVar("T")
+
+
+def positive(default: Any = dataclasses.MISSING, *, role: Role = None, column_axis: int = 0) -> Any:
     """Declare a field that holds positive numbers, in natural units. `tune` steps in their logarithms.
+
+    Args:
+        default: Its value if none is given.
+        role: "amplitude" if the kernel is proportional to it, or "period" if it sets the length of a cycle.
+        column_axis: The axis that has an entry for each input column, where the value has that axis.
 
     Example:
         >>> import kernax as kx
@@ -26,21 +35,24 @@ def positive(default: Any = dataclasses.MISSING) -> Any:
         ...     def evaluate(self, x, z):
         ...         return 1 / (1 + jnp.sum((x - z) ** 2) / self.width**2)
     """
-    return _parameter(default, "positive")
+    return _parameter(default, "positive", role, column_axis)
 
 
-def nonnegative(default: Any = dataclasses.MISSING) -> Any:
+def nonnegative(default: Any = dataclasses.MISSING, *, role: Role = None, column_axis: int = 0) -> Any:
     """Declare a field like `positive` that may also be exactly 0, where `tune` leaves it."""
-    return _parameter(default, "non-negative")
+    return _parameter(default, "non-negative", role, column_axis)
 
 
 def real(default: Any = dataclasses.MISSING) -> Any:
     """Declare a field that holds numbers of either sign. `tune` steps in them directly."""
-    return _parameter(default, "real")
+    return _parameter(default, "real", None, 0)
 
 
-def _parameter(default: Any, domain: str) -> Any:
-    return eqx.field(default=default, converter=_as_parameter, metadata={"domain": domain})
+def _parameter(default: Any, domain: str, role: Role, column_axis: int) -> Any:
+    if role not in ("amplitude", "period", None):
+        raise ValueError(f"role must be 'amplitude', 'period' or None, got {role!r}.")
+    metadata = {"domain": domain, "role": role, "column_axis": column_axis}
+    return eqx.field(default=default, converter=_as_parameter, metadata=metadata)
 
 
 def _as_parameter(value: Any) -> Array:
@@ -62,6 +74,13 @@ class Module(eqx.Module):
 class Parametrised(Module):
     """A module whose declared fields are checked on construction. Gradients and batches bypass the check."""
 
+    # Whether its formulas are written in `xp`, with derivatives. A subclass may change them, so it is not inherited.
+    closed_form: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.closed_form = vars(cls).get("closed_form", False)
+
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             domain = field.metadata.get("domain")
@@ -79,26 +98,26 @@ class Parameter(NamedTuple):
     path: str
     value: Any
     domain: str | None
+    role: Role = None
 
 
 def parameters(tree: Any) -> list[Parameter]:
     """Every leaf of `tree` in pytree order, with a path such as `kernel.terms.0.lengthscale`."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return [Parameter(jax.tree_util.keystr(keys, simple=True, separator="."), leaf, _domain(tree, keys))
-            for keys, leaf in leaves]  # fmt: skip
+
+    def walk(node: Any, prefix: str) -> Iterator[Parameter]:
+        declared = {f.name: f.metadata for f in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
+        for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
+            name = jax.tree_util.keystr(keys, simple=True)
+            if jax.tree_util.all_leaves([child]):
+                field = declared.get(name, {})
+                yield Parameter(prefix + name, child, field.get("domain"), field.get("role"))
+            else:
+                yield from walk(child, f"{prefix}{name}.")
+
+    return list(walk(tree, ""))
 
 
-def _domain(tree: Any, keys: tuple) -> str | None:
-    def child(node: Any, key: Any) -> Any:
-        children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda other: other is not node)
-        return dict(children)[(key,)]
-
-    owner = functools.reduce(child, keys[:-1], tree)
-    fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
-    return next((f.metadata.get("domain") for f in fields if f.name == getattr(keys[-1], "name", None)), None)
-
-
-def replace(module: Any, **values: Any) -> Any:
+def replace(module: T, **values: Any) -> T:
     """A copy of `module` with some fields changed, past its constructor and checks."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **values)

@@ -4,42 +4,19 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
+
+from kernax.arrays import Array, transforming
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A JAX array under a transform, and a NumPy array outside one.
-Array = Any
-
-with jax.ensure_compile_time_eval():
-    _UNTRANSFORMED = get_opaque_trace_state()
-
 _keep_on_device = contextvars.ContextVar("keep_on_device", default=False)
-
-
-def transforming() -> bool:
-    """Whether the caller is inside `jit`, `grad`, `vmap` or another JAX transform."""
-    return get_opaque_trace_state() != _UNTRANSFORMED
-
-
-def concrete(value: Any) -> np.ndarray | None:
-    """`value` as a NumPy array, or None if it is traced."""
-    try:
-        return np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        return None
-
-
-def namespace(*arrays: Array) -> Any:
-    """NumPy if every array is NumPy's, since each `jax.numpy` call outside `jit` compiles a program."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def to_numpy(tree: T) -> T:
@@ -106,17 +83,6 @@ def require_precision(dtype: DTypeLike) -> None:
         )
 
 
-def dot(left: Array, right: Array) -> Array:
-    """The matrix product at full precision. NVIDIA cards otherwise round float32 operands to TF32."""
-    return jnp.matmul(left, right, precision="highest")
-
-
 def full_precision() -> contextlib.AbstractContextManager:
     """A context for code whose products kernax does not write: users' functions and `jax.numpy.linalg`."""
     return jax.default_matmul_precision("highest")
-
-
-def safe_sqrt(value: Array) -> Array:
-    """√max(value, 0), with derivative 0 instead of infinity at 0. NaN stays NaN."""
-    zero = value <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))

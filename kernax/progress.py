@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from kernax.precision import transforming
+from kernax.arrays import transforming
 
 # Long enough that compiling alone shows no bar.
 _QUIET_SECONDS = 5

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, dot
 from kernax.checks import as_inputs
 from kernax.kernels import Kernel
 from kernax.kernels.guess import Guess
 from kernax.parameters import parameters
-from kernax.precision import Array, dot, entry_point, to_numpy
+from kernax.precision import entry_point, to_numpy
 
 _ROWS = 64
 
@@ -73,7 +74,7 @@ Faults = Iterator[tuple[str, str]]
 
 
 def _declaration_faults(kernel: Kernel) -> Faults:
-    for path, value, _ in parameters(kernel):
+    for path, value, *_ in parameters(kernel):
         if not isinstance(value, np.ndarray | np.generic | jax.Array):
             yield (
                 f"{path} is not declared",
@@ -153,7 +154,7 @@ def _derivative_faults(
     # A kernel on labels or row numbers is undefined between them, and has no derivative in its inputs.
     continuous = np.isfinite(near.block).all()
     for probe in (own, near) if continuous else (own,):
-        for path, slope, _ in parameters({"inputs": probe.d_inputs, "kernel": probe.d_kernel}):
+        for path, slope, *_ in parameters({"inputs": probe.d_inputs, "kernel": probe.d_kernel}):
             if slope.dtype.kind == "f" and not np.isfinite(slope).all():
                 yield (
                     f"the derivative in {path} is not finite at or near x = z",
@@ -167,7 +168,7 @@ def _derivative_faults(
     varied = parameters({"inputs": moved, "kernel": kernel})
     structure = jax.tree.structure((moved, kernel))
     for index, slope in enumerate(jax.tree.leaves((at.d_inputs, at.d_kernel))):
-        path, value, _ = varied[index]
+        path, value, *_ = varied[index]
         if slope.dtype.kind != "f" or (index == 0 and not continuous):
             continue
         size = np.ptp(X, axis=0) if index == 0 else np.where(value == 0, 1, np.abs(value))

@@ -11,7 +11,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.linear_model import Ridge
 
 import kernax as kx
-from kernax.solvers.problem import Data, Trend
+from kernax.solvers.problem import Trend
+from kernax.solvers.rows import Data
 from tests import oracles, problems
 
 X, Y, WEIGHT = problems.table()
@@ -157,5 +158,5 @@ def test_refits_with_growing_n_reuse_programs_and_memory(compilations):
 
 
 def test_the_trend_takes_weights_that_stay_on_a_device():
-    data = Data(np.zeros((3, 1)), np.array([[1.0], [2.0], [3.0]]), jax.numpy.array([0.0, 5.0, 1.0]), np.array(3))
+    data = Data(np.zeros((3, 1)), np.array([[1.0], [2.0], [3.0]]), jax.numpy.array([0.0, 5.0, 1.0]))
     assert Trend.of("constant", data).offset == [2.0]

@@ -1,9 +1,9 @@
 """What the regressor and the classifier share: from a table to a tuned fit."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
@@ -16,26 +16,18 @@ from kernax.estimators.table import as_table, read_table
 from kernax.estimators.validation import check_columns, require_fitted
 from kernax.kernels import Kernel
 from kernax.model import Ridge
-from kernax.objectives import Holdout, KFold, LeaveOneOut, Objective
-from kernax.parameters import replace
-from kernax.precision import entry_point, to_numpy
+from kernax.objectives import LeaveOneOut, Objective
+from kernax.parameters import parameters, replace
+from kernax.precision import entry_point
 from kernax.progress import show_progress
-from kernax.solvers import Auto, Nystrom, Solver
-from kernax.solvers.problem import Data
+from kernax.solvers import Auto, Solver, planner
+from kernax.solvers.rows import Data
 from kernax.tuning import TuneResult, TuningInterrupted, tune
-
-# Past this many distinct rows, the default solver is Nyström's approximation.
-MOST_EXACT_ROWS = 50_000
-
-# Nyström's centres are as many as n·m² allows within this, in steps of 512 and between these two.
-_NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
 
 # Rows kept for leave-one-out checks.
 SAMPLE_ROWS = 8192
 
 _BATCH_ROWS = 32_768
-
-_residuals = eqx.filter_jit(lambda loss, model: loss.residuals(model, True))
 
 
 class LeftOut(NamedTuple):
@@ -114,21 +106,20 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         model, priors = self._start(rows, float(np.mean(spread**2)) or 1.0)
         rows = rows._replace(X=self.inputs_.encode(rows.X))
         self.sample_ = rows.sample(SAMPLE_ROWS, self.seed_)
-        many_features = model.kernel.feature_count(rows.X.shape[1]) > _MOST_CENTERS
-        tuned_on = rows
-        if self.solver is None and len(rows.X) > MOST_EXACT_ROWS and many_features:
-            centers = np.clip(np.sqrt(_NYSTROM_WORK / len(rows.X)) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)
-            model = replace(model, solver=Nystrom(int(centers)))
-            # `tune` takes subsets for its own objectives only.
-            tuned_on = rows if isinstance(self.objective, Objective | None) else self.sample_
         if self.solver is not None:
             # Tuning would work on a subset, and only then find that the fit is too large.
-            entry_point(model.pose)(Data.checked(rows.X, rows.y, rows.weight)[0], "fit")
+            entry_point(model.plan)(Data.checked(rows.X, rows.y, rows.weight)[0], "fit")
+        # `tune` takes subsets for its own objectives only.
+        sampled = (
+            self.solver is None
+            and len(rows.X) > planner.MOST_EXACT_ROWS
+            and not isinstance(self.objective, Objective | None)
+        )
         self.tuning_: TuneResult | None = None
         self.left_out_: LeftOut | None = None
         try:
             if spread.any():
-                self.tuning_ = self._tune(model, tuned_on, y, priors)
+                self.tuning_ = self._tune(model, self.sample_ if sampled else rows, y, priors)
                 model = self.tuning_.model
         except TuningInterrupted as interruption:
             # The sample takes no longer to fit than one more evaluation.
@@ -145,31 +136,32 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             )
         else:
             (self.inputs_, kernel), priors = given_kernel.adapt(self.kernel, rows, self.columns_, variance), {}
-        solver = Auto() if self.solver is None else self.solver
-        if isinstance(solver, Nystrom) and solver.centers is not None:
-            solver = replace(solver, centers=self._encode_argument(solver.centers, "centers"))
-        return Ridge(kernel, 0.1 * variance, "constant", solver), priors
+        solver = (
+            planner.affordable(kernel, len(rows.X), len(self.inputs_.source)) if self.solver is None else self.solver
+        )
+        model = Ridge(kernel, 0.1 * variance, "constant", solver)
+        return replace(model, solver=solver.map_points(partial(self._encode_argument, name="centers"))), priors
 
     def _encode_argument(self, X: np.ndarray, name: str) -> np.ndarray:
         if X.shape[1] != len(self.columns_):
             raise ValueError(f"{name} has {X.shape[1]} columns, but X has {len(self.columns_)}.")
         return self.inputs_.encode(read_table(X, self.columns_)[0])
 
+    def _encode_validation(self, held: Data, names: tuple[str, ...] | None) -> tuple:
+        expected = getattr(self, "feature_names_in_", None)
+        require_same_columns(None if expected is None else tuple(expected), names, "X_val")
+        X, y = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
+        return X, _flat(y), held.weight / held.weight.mean()
+
     def _tune(self, model: Ridge, rows: Rows, y: np.ndarray, priors: dict) -> TuneResult:
         objective = self._default_objective(rows) if self.objective is None else self.objective
-        if isinstance(objective, Holdout):
-            held, names = objective.validation, getattr(self, "feature_names_in_", None)
-            require_same_columns(None if names is None else tuple(names), objective.column_names, "X_val")
-            X_val, y_val = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
-            objective = Holdout(X_val, _flat(y_val), held.weight / held.weight.mean(), objective.score)
-        elif isinstance(objective, KFold):
-            objective = _fixed_folds(objective, y).subset(rows.position)
-        elif not isinstance(objective, Objective):
+        if isinstance(objective, Objective):
+            objective = objective.map_validation(self._encode_validation).with_fixed_folds(y).subset(rows.position)
+        else:
             rows = rows.subset(np.argsort(rows.position))
         frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen or ()
-        if isinstance(model.solver, Nystrom) and model.solver.centers is not None:
-            # Tuned centres would drift into the blank columns, and off the codes of categories.
-            frozen = [*frozen, "solver.centers"]
+        # Tuned centres would drift off the codes of categories.
+        frozen = [*frozen, *(leaf.path for leaf in parameters({"solver": model.solver}))]
         # A user's function need not take weights, and is given them only if they differ.
         weight = rows.weight if np.ptp(rows.weight) else None
         return tune(
@@ -188,12 +180,13 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         """Computed when first needed. None with one row, or if the system is singular."""
         if self.left_out_ is None:
             model, (X, y, weight, _) = self.fit_.model, self.sample_
-            if self.solver is None or not model.solver.exact_evidence:
+            if self.solver is None or model.solver.iterates:
                 model = replace(model, solver=Auto())
             if len(X) == 1:
                 return None
-            residual, variance = to_numpy(_residuals(LeaveOneOut().bind(model, *Data.checked(X, y, weight)), model))
-            self.left_out_ = LeftOut(residual[: len(X)], variance[: len(X)])
+            loss = LeaveOneOut().bind(model, *Data.checked(X, y, weight))
+            residual, variance, unexplained = loss.run(type(loss).held_out, model)
+            self.left_out_ = LeftOut(residual[: len(X)], (variance + unexplained)[: len(X)])
         sound = np.isfinite(self.left_out_.residual).all() and np.all(self.left_out_.variance > 0)
         return self.left_out_ if sound else None
 
@@ -203,13 +196,3 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
 
 def _flat(y: np.ndarray) -> np.ndarray:
     return y[:, 0] if y.shape[1] == 1 else y
-
-
-def _fixed_folds(objective: KFold, y: np.ndarray) -> KFold:
-    """The same folds as groups, which stay with their rows when rows are merged and reordered."""
-    if objective.groups is None and not hasattr(objective.k, "split"):
-        return objective
-    labels = np.empty(len(y), int)
-    for label, fold in enumerate(objective.folds(*Data.checked(np.zeros(len(y)), y, None))):
-        labels[fold] = label
-    return KFold(groups=tuple(labels), score=objective.score)

@@ -39,7 +39,7 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         ['high', 'low']
     """
 
-    # A leave-one-out gradient costs three of the likelihood's, and has no curvature to shorten the search.
+    # A leave-one-out gradient costs two of the likelihood's.
     _max_rows, _detail = 4096, False
     # Probabilities need no error bars.
     _frozen = ("scale",)

@@ -1,19 +1,20 @@
 """The kernel that the estimators choose, with its inputs and its priors."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, dot, xp
 from kernax.estimators.rows import Rows, moments
 from kernax.estimators.screening import own_lengthscales
 from kernax.estimators.table import Column
 from kernax.kernels import Kernel, Matern
-from kernax.kernels.distance import column_sum, squared_distance
+from kernax.kernels.distance import column_sum, difference_sums, square_sums, squared_distance
 from kernax.kernels.guess import Guess
+from kernax.kernels.stationary import COLUMN_COST
+from kernax.linalg.slopes import Slope
 from kernax.parameters import replace, show
-from kernax.precision import Array
 from kernax.tuning import LogNormal
 
 # Past this many spreads from the centre, a column continues on a logarithmic scale, so one wild value does no harm.
@@ -25,8 +26,9 @@ _CENTRAL_WIDTH = 3.29
 # The second term is added when there are this many rows, and this many for each of its lengthscales.
 _ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE = 200, 25
 
-# A fit to this few rows is nearly all compilation. Blank columns up to this count let such tables share a program.
-_SMALL_ROWS, _SMALL_COLUMNS = 256, 16
+
+def _differs(gap: Array) -> Array:
+    return gap != 0
 
 
 class TableMatern(Matern):
@@ -43,27 +45,50 @@ class TableMatern(Matern):
     groups: tuple[int, ...] = eqx.field(static=True, default=(0,))
     categorical: tuple[int, ...] = eqx.field(static=True, default=())
 
+    closed_form: ClassVar[bool] = True
+
     def column_lengthscales(self) -> Array:
         """The lengthscale along each column, (d,)."""
         if self.lengthscale.size == len(self.groups):
             return self.lengthscale
         return (self.lengthscale * np.sqrt(np.bincount(self.groups)))[np.array(self.groups)]
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def _r2(self, X: Array, Z: Array, dtype: Any) -> Array:
         weights = self.column_lengthscales().astype(X.dtype) ** -2
-        codes = np.array(self.categorical, int)
-        numbers = np.delete(np.arange(X.shape[1]), codes)
-        r2 = 0
-        if len(numbers):
-            x, z, scales = (X[:, numbers], Z[:, numbers], weights[numbers]) if len(codes) else (X, Z, weights)
+        if not self.categorical:
             # One shared weight has a cheaper derivative.
-            r2 += squared_distance(x, z, scales[:1] if self.lengthscale.size == 1 else scales, dtype)
-        if len(codes):
-            r2 += column_sum(lambda gap: gap != 0, X[:, codes], Z[:, codes], 2 * weights[codes], dtype)
-        return self.profile(r2).astype(dtype)
+            return squared_distance(X, Z, weights[:1] if self.lengthscale.size == 1 else weights, dtype)
+        codes, numbers = self._kinds()
+        r2 = column_sum(_differs, X[:, codes], Z[:, codes], 2 * weights[codes], dtype)
+        return r2 + squared_distance(X[:, numbers], Z[:, numbers], weights[numbers], dtype) if len(numbers) else r2
+
+    def _kinds(self) -> tuple[np.ndarray, np.ndarray]:
+        codes = np.array(self.categorical, int)
+        return codes, np.delete(np.arange(len(self.groups)), codes)
+
+    def _lengthscale_slope(self, slope: Array, r2: Array, X: Array, Z: Array) -> Slope:
+        if self.lengthscale.size == 1 or (self.lengthscale.size == len(self.groups) and not self.categorical):
+            return super()._lengthscale_slope(slope, r2, X, Z)
+        (codes, numbers), weights = self._kinds(), self.column_lengthscales() ** -2
+        # ∂r²/∂ℓ_group, for a unit of δ in each column.
+        chain = np.equal.outer(self.groups, range(self.lengthscale.size)) * weights[:, None] * (-2 / self.lengthscale)
+        squares = square_sums(X[:, numbers], Z[:, numbers], weights[numbers])
+        mismatches = difference_sums(_differs, X[:, codes], Z[:, codes])
+
+        def sums(*arguments: Any) -> Array:
+            total = dot(squares(*arguments), chain[numbers])
+            return total + dot(mismatches(*arguments), 2 * chain[codes]) if len(codes) else total
+
+        return Slope(slope, sums)
+
+    def host_cost(self, columns: int) -> float:
+        return 1 + len(self.categorical) * COLUMN_COST
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        return 1.0, self.column_lengthscales() ** -2.0
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
-        return jnp.ones(len(X), dtype)
+        return xp.ones(len(X), dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Every group has unit spread, whatever its codes. Blank columns do not count, and keep their values.
@@ -79,19 +104,20 @@ class TableMatern(Matern):
 class Standardised(NamedTuple):
     """The default kernel's inputs: the `source` columns, less their `centre`, in their `unit`.
 
-    An infinite unit makes a blank column.
+    An infinite unit makes a blank column. Past `far` units, a column continues on a logarithmic scale.
     """
 
     source: np.ndarray
     centre: np.ndarray
     unit: np.ndarray
+    far: float
 
     def encode(self, table: np.ndarray) -> np.ndarray:
         """Rows of the table (m, d) as the kernel sees them."""
         X = (table.take(self.source, axis=1) - self.centre) / self.unit
-        far = np.abs(X) > _FAR
+        far = np.abs(X) > self.far
         if far.any():
-            X[far] = np.sign(X[far]) * _FAR * (1 + np.log(np.abs(X[far]) / _FAR))
+            X[far] = np.sign(X[far]) * self.far * (1 + np.log(np.abs(X[far]) / self.far))
         return X
 
 
@@ -129,8 +155,11 @@ def _inputs(rows: Rows, columns: tuple[Column, ...], seed: int) -> tuple[Standar
     own = own_lengthscales(rows._replace(X=rows.X[:, source]), seed)
     is_code = np.array([columns[index].kind == "categories" for index in source], bool)
     centre, unit = _scales(rows.X[:, source], spread[source], own, is_code)
-    blanks = (0, max(0, (_SMALL_COLUMNS if len(rows.X) <= _SMALL_ROWS else 1) - len(source)))
-    inputs = Standardised(np.pad(source, blanks), np.pad(centre, blanks), np.pad(unit, blanks, constant_values=np.inf))
+    # A kernel needs a column, even if none varies.
+    blanks = (0, int(len(source) == 0))
+    inputs = Standardised(
+        np.pad(source, blanks), np.pad(centre, blanks), np.pad(unit, blanks, constant_values=np.inf), _FAR
+    )
     return inputs, np.pad(own, blanks, constant_values=True), tuple(np.flatnonzero(is_code).tolist())
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, xlogy
 
-from kernax.estimators.base import MOST_EXACT_ROWS, LeftOut
+from kernax.estimators.base import LeftOut
 from kernax.estimators.relevance import lengthscales, relevance
 from kernax.estimators.rows import moments
 from kernax.estimators.summary import Summary
-from kernax.kernels import Sum
+from kernax.solvers import planner
 
 _FEW_ROWS = 20
 
@@ -161,8 +161,7 @@ def _kernel_words(estimator: Any) -> str:
     if estimator.kernel is not None:
         scale = estimator.fit_.model.scale
         return str(kernel) if scale == 1 else f"{scale:.4g} * ({kernel})"
-    terms: Any = kernel.terms if isinstance(kernel, Sum) else [kernel]
-    shapes = [term.factors[1] for term in terms]
+    shapes = [term.factors[1] for term in kernel.summands()]
     words = " + ".join(f"Matérn-{2 * shape.nu:.0f}/2" for shape in shapes)
     sharing = np.bincount(shapes[0].groups).max()
     return f"{words}, with one lengthscale " + (f"shared by {sharing:,} columns" if sharing > 1 else "per column")
@@ -172,7 +171,7 @@ def _solver_words(estimator: Any) -> str:
     fit = estimator.fit_
     words = f"{fit.report.solver}, exact"
     if fit.report.solver == "Nystrom":
-        why = f" because there are more than {MOST_EXACT_ROWS:,} rows" if estimator.solver is None else ""
+        why = f" because there are more than {planner.MOST_EXACT_ROWS:,} rows" if estimator.solver is None else ""
         words = f"Nyström with {len(fit.coef):,} centres, an approximation{why}"
     return f"{words}. {fit.report.note}" if fit.report.note else words
 

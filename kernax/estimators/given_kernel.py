@@ -1,15 +1,12 @@
 """Fitting a user's kernel to a table, in the table's own units."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from kernax.estimators.rows import Rows
 from kernax.estimators.table import Column
-from kernax.kernels import After, Constant, Kernel, OnColumns, Polynomial, Power, Product, Sum
-from kernax.parameters import replace
+from kernax.kernels import Kernel
 
 # Indicators for one categorical column, at most. Rarer categories count as unseen.
 _MOST_LEVELS = 128
@@ -44,43 +41,6 @@ def adapt(kernel: Kernel, rows: Rows, columns: tuple[Column, ...], variance: flo
             level[index], *others = codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]]
             source, level = source + [index] * len(others), level + others
     inputs = Indicated(np.array(source), np.array(level))
-    return inputs, _with_amplitude(_widened(kernel, inputs.source), variance)
-
-
-def _has_amplitude(kernel: Kernel) -> bool:
-    if isinstance(kernel, OnColumns | After | Power):
-        return _has_amplitude(kernel.kernel)
-    if isinstance(kernel, Sum | Product):
-        return any(map(_has_amplitude, kernel.terms if isinstance(kernel, Sum) else kernel.factors))
-    return isinstance(kernel, Constant | Polynomial)
-
-
-def _with_amplitude(kernel: Kernel, variance: float) -> Kernel:
-    if isinstance(kernel, Sum):
-        return Sum(tuple(_with_amplitude(term, variance / len(kernel.terms)) for term in kernel.terms))
-    return kernel if _has_amplitude(kernel) else kernel * variance
-
-
-def _widened(kernel: Kernel, source: np.ndarray) -> Kernel:
-    """The kernel with its column positions and per-column parameters extended to a category's further indicators."""
-    count = source.max() + 1
-    if len(source) == count or isinstance(kernel, After):
-        return kernel
-    if isinstance(kernel, OnColumns):
-        if not -count <= min(kernel.columns) <= max(kernel.columns) < count:
-            raise ValueError(f"columns {list(kernel.columns)} are out of range: X has {count} columns.")
-        chosen = [column % count for column in kernel.columns]
-        further = [index for index in range(count, len(source)) if source[index] in chosen]
-        inner = np.array([*range(len(chosen)), *(chosen.index(source[index]) for index in further)])
-        return replace(kernel, kernel=_widened(kernel.kernel, inner), columns=tuple(map(int, chosen + further)))
-
-    def widen(node: object) -> object:
-        if isinstance(node, Kernel):
-            return _widened(node, source)
-        return np.take(node, source, axis=-1) if np.shape(node)[-1:] == (count,) else node  # type: ignore[call-overload]
-
-    return jax.tree.map(widen, kernel, is_leaf=_is_part_of(kernel))
-
-
-def _is_part_of(kernel: Kernel) -> Callable[[object], bool]:
-    return lambda node: isinstance(node, Kernel) and node is not kernel
+    kernel = kernel.with_repeated_columns(inputs.source) if len(source) > len(columns) else kernel
+    share = variance / len(kernel.summands())
+    return inputs, sum(term if term.has_amplitude() else term * share for term in kernel.summands())

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtri
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from kernax.checks import as_weights
+from kernax.checks import as_weights, require_finite_result
 from kernax.estimators import diagnosis
 from kernax.estimators.base import TunedEstimator
 from kernax.estimators.rows import Rows, merge_repeats, moments
@@ -70,13 +70,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             # A user's function, such as a percentage error, must see y as it is.
             self.y_centre_, self.y_unit_ = np.zeros_like(spread), np.ones_like(spread)
         encoded = np.where(spread > 0, self._encode_targets(rows.y), self._encode_targets(rows.y[:1]))
+        self.variance_factor_: np.ndarray | None = None
         self._fit(rows._replace(y=encoded), y)
         return self
 
     def _default_objective(self, rows: Rows) -> Objective:
         # The likelihood is the steadier judge of a kernel that can match the data. One lengthscale for many columns
         # seldom can, and cannot overfit a validation error either.
-        sizes = [np.size(leaf.value) for leaf in parameters(self.kernel) if not leaf.path.endswith("value")]
+        sizes = [np.size(leaf.value) for leaf in parameters(self.kernel) if leaf.role != "amplitude"]
         rigid = sizes == [1] and rows.X.shape[1] > 1 and math.isinf(self.kernel.feature_count(rows.X.shape[1]))  # type: ignore[union-attr]
         return LeaveOneOut() if rigid and len(rows.X) >= _ROWS_TO_CROSS_VALIDATE else MarginalLikelihood()
 
@@ -98,7 +99,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         if sample_weight is not None and not noise:
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
         with show_progress(self.progress):
-            mean, variance = np.hsplit(self._map_rows(lambda Z: self.fit_._moments(Z), X), [-1])
+            both = self._map_rows(lambda Z: self.fit_._moments(Z), X)
+        mean, variance = np.hsplit(require_finite_result(both, "A prediction"), [-1])
         model = self.fit_.model
         if noise:
             weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_
@@ -120,7 +122,16 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         half = ndtri((1 + coverage) / 2) * std
         return mean - half, mean + half
 
+    def _settle(self) -> None:
+        if hasattr(self, "fit_"):
+            self._variance_factor()
+
     def _variance_factor(self) -> np.ndarray:
+        if self.variance_factor_ is None:
+            self.variance_factor_ = self._calibrated_factor()
+        return self.variance_factor_
+
+    def _calibrated_factor(self) -> np.ndarray:
         """What each output's variance is multiplied by, (t,).
 
         Outputs divide the model's variance among them as their leave-one-out errors do. Then each is widened, if need

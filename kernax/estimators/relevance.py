@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from kernax.estimators.default_kernel import TableMatern
 from kernax.estimators.rows import Rows, moments
-from kernax.kernels import Constant, Kernel, Laplacian, OnColumns, Power, Product, Radial, Sum
+from kernax.kernels import Kernel
 from kernax.model import Fit
 
 # Rows at which each column is varied: as many as this many operations allow, between the other two.
@@ -30,29 +29,8 @@ def relevance(fit: Fit, sample: Rows, source: np.ndarray, columns: int, seed: in
 
 def lengthscales(kernel: Kernel, source: np.ndarray, unit: np.ndarray, columns: int) -> np.ndarray:
     """Each column's lengthscale in its own units: infinite if it is no input, and NaN if it has none."""
-    sharpness = _sharpness(kernel, len(source))[1]
+    sharpness = kernel.sharpness(len(source))[1]
     result = np.full(columns, np.inf)
     result[source] = np.nan
     np.fmin.at(result, source, unit / np.sqrt(np.where(sharpness > 0, sharpness, np.nan)))
     return result
-
-
-def _sharpness(kernel: Kernel, inputs: int) -> tuple[float, np.ndarray]:
-    """The amplitude, and 1/ℓ² along each input: the sum over factors, or that of the term that varies most."""
-    if isinstance(kernel, Radial | Laplacian):
-        lengthscale = kernel.column_lengthscales() if isinstance(kernel, TableMatern) else kernel.lengthscale
-        return 1.0, np.broadcast_to(lengthscale, inputs) ** -2.0
-    if isinstance(kernel, OnColumns):
-        amplitude, inner = _sharpness(kernel.kernel, len(kernel.columns))
-        return amplitude, np.bincount(np.mod(kernel.columns, inputs), inner, inputs)
-    if isinstance(kernel, Power):
-        amplitude, inner = _sharpness(kernel.kernel, inputs)
-        return amplitude**kernel.exponent, inner * kernel.exponent
-    if isinstance(kernel, Product):
-        amplitudes, parts = zip(*(_sharpness(factor, inputs) for factor in kernel.factors), strict=True)
-        return float(np.prod(amplitudes)), np.sum(parts, axis=0)
-    if isinstance(kernel, Sum):
-        amplitudes, parts = zip(*(_sharpness(term, inputs) for term in kernel.terms), strict=True)
-        leading = np.argmax(np.array(amplitudes)[:, None] * parts, axis=0)
-        return sum(amplitudes), np.array(parts)[leading, np.arange(inputs)]
-    return float(kernel.value.item()) if isinstance(kernel, Constant) else 1.0, np.zeros(inputs)

@@ -2,6 +2,7 @@
 
 from kernax.kernels.algebra import Constant, Power, Product, Sum
 from kernax.kernels.base import Kernel
+from kernax.kernels.compiled import Compiled
 from kernax.kernels.dot_product import Linear, Polynomial
 from kernax.kernels.input_maps import After, OnColumns
 from kernax.kernels.precomputed import Precomputed
@@ -11,6 +12,7 @@ from kernax.kernels.stationary import RBF, Laplacian, Matern, Periodic, Radial, 
 __all__ = [
     "RBF",
     "After",
+    "Compiled",
     "Constant",
     "Kernel",
     "Laplacian",

@@ -4,17 +4,17 @@ import functools
 import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from kernax.arrays import Array, xp
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
+from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import nonnegative, replace, show
-from kernax.precision import Array
 
 
 def _as_kernel(operand: Any) -> Kernel:
@@ -26,6 +26,14 @@ def bracketed(kernel: Kernel, *looser: type) -> str:
     if isinstance(kernel, Constant) and Product not in looser:
         return show(kernel.value)
     return f"({kernel})" if isinstance(kernel, looser) else str(kernel)
+
+
+def power(base: Array, exponent: int) -> Array:
+    """base^exponent by squaring. NumPy's own power of a negative number takes a hundred times as long."""
+    if exponent < 2:
+        return base if exponent else xp.ones_like(base)
+    even = power(base * base, exponent // 2)
+    return even * base if exponent % 2 else even
 
 
 def power_features(base: Features, exponent: int) -> Features:
@@ -45,19 +53,30 @@ def power_feature_count(count: float, exponent: int) -> float:
 class Constant(Kernel):
     """k(x, z) = value. A number times a kernel is `Constant(number) * kernel`, whose value is a variance."""
 
-    value: Array = nonnegative(1.0)
+    value: Array = nonnegative(1.0, role="amplitude")
+
+    closed_form: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        return jnp.full((len(X), len(Z)), scalar(self, "value", dtype))
+        return xp.full((len(X), len(Z)), scalar(self, "value", dtype))
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
-        return jnp.full(len(X), scalar(self, "value", dtype))
+        return xp.full(len(X), scalar(self, "value", dtype))
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        return Tile(self.block(X, Z, dtype), [Slope(np.ones((len(X), len(Z)), dtype))])
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        return float(self.value.item()), np.zeros(columns)
 
     def feature_count(self, columns: int) -> float:
         return 1
 
+    def feature_degree(self) -> float:
+        return 0
+
     def features(self, X: Array) -> Features:
-        return jnp.ones((len(X), 1), X.dtype), scalar(self, "value", X.dtype)[None]
+        return xp.ones((len(X), 1), X.dtype), scalar(self, "value", X.dtype)[None]
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         return replace(self, value=np.full_like(self.value, guess.variance)), guess.variance
@@ -68,10 +87,12 @@ class Sum(Kernel):
 
     terms: tuple[Kernel, ...]
 
+    closed_form: ClassVar[bool] = True
+
     @staticmethod
     def of(*operands: Any) -> "Sum":
         """The flat sum of kernels and numbers."""
-        return Sum(sum((k.terms if isinstance(k, Sum) else (k,) for k in map(_as_kernel, operands)), ()))
+        return Sum(sum((_as_kernel(operand).summands() for operand in operands), ()))
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
         return functools.reduce(operator.add, (term.block(X, Z, dtype) for term in self.terms))
@@ -79,12 +100,28 @@ class Sum(Kernel):
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return functools.reduce(operator.add, (term.diagonal(X, dtype) for term in self.terms))
 
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        values, slopes = zip(*(term.linearised(X, Z, dtype) for term in self.terms), strict=True)
+        return Tile(functools.reduce(operator.add, values), list(itertools.chain(*slopes)))
+
+    def summands(self) -> tuple[Kernel, ...]:
+        return self.terms
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        # Along each column, that of the term that varies most.
+        amplitudes, parts = zip(*(term.sharpness(columns) for term in self.terms), strict=True)
+        leading = np.argmax(np.array(amplitudes)[:, None] * parts, axis=0)
+        return sum(amplitudes), np.array(parts)[leading, np.arange(columns)]
+
+    def feature_degree(self) -> float:
+        return max(term.feature_degree() for term in self.terms)
+
     def feature_count(self, columns: int) -> float:
         return sum(term.feature_count(columns) for term in self.terms)
 
     def features(self, X: Array) -> Features:
         features, variances = zip(*(term.features(X) for term in self.terms), strict=True)
-        return jnp.hstack(features), jnp.hstack(variances)
+        return xp.hstack(features), xp.hstack(variances)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         share = guess.variance / len(self.terms)
@@ -100,6 +137,8 @@ class Product(Kernel):
 
     factors: tuple[Kernel, ...]
 
+    closed_form: ClassVar[bool] = True
+
     @staticmethod
     def of(*operands: Any) -> "Product":
         """The flat product of kernels and numbers."""
@@ -111,12 +150,28 @@ class Product(Kernel):
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return functools.reduce(operator.mul, (factor.diagonal(X, dtype) for factor in self.factors))
 
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        def product_rule(left: Tile, right: Tile) -> Tile:
+            slopes = [
+                slope.times(other.values) for own, other in ((left, right), (right, left)) for slope in own.slopes
+            ]
+            return Tile(left.values * right.values, slopes)
+
+        return functools.reduce(product_rule, (factor.linearised(X, Z, dtype) for factor in self.factors))
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitudes, parts = zip(*(factor.sharpness(columns) for factor in self.factors), strict=True)
+        return math.prod(amplitudes), np.sum(parts, axis=0)
+
+    def feature_degree(self) -> float:
+        return sum(factor.feature_degree() for factor in self.factors)
+
     def feature_count(self, columns: int) -> float:
         return math.prod(factor.feature_count(columns) for factor in self.factors)
 
     def features(self, X: Array) -> Features:
         def times(left: Features, right: Features) -> Features:
-            return jax.vmap(jnp.kron)(left[0], right[0]), jnp.kron(left[1], right[1])
+            return (left[0][:, :, None] * right[0][:, None]).reshape(len(X), -1), xp.kron(left[1], right[1])
 
         return functools.reduce(times, (factor.features(X) for factor in self.factors))
 
@@ -138,11 +193,22 @@ class Power(Kernel):
     kernel: Kernel
     exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent"))
 
+    closed_form: ClassVar[bool] = True
+
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        return self.kernel.block(X, Z, dtype) ** self.exponent
+        return power(self.kernel.block(X, Z, dtype), self.exponent)
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return self.kernel.diagonal(X, dtype) ** self.exponent
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        base = self.kernel.linearised(X, Z, dtype)
+        lower = power(base.values, self.exponent - 1)
+        return Tile(lower * base.values, [slope.times(self.exponent * lower) for slope in base.slopes])
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitude, inner = self.kernel.sharpness(columns)
+        return amplitude**self.exponent, inner * self.exponent
 
     def feature_count(self, columns: int) -> float:
         return power_feature_count(self.kernel.feature_count(columns), self.exponent)

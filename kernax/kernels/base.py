@@ -2,21 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from kernax import kernels  # The operators return subclasses, which are looked up when they run.
+from kernax.arrays import Array, xp
+from kernax.engine import on_host
 from kernax.kernels import matrices
 from kernax.kernels.guess import Guess
-from kernax.parameters import Parametrised, show
-from kernax.precision import Array, full_precision
+from kernax.linalg.slopes import Tile
+from kernax.parameters import Parametrised, replace, show
+from kernax.precision import full_precision
 
 # Entries of the (rows, columns, d) intermediate that a kernel written on two points may hold at once.
 _PAIRWISE_ENTRIES = 1 << 22
+
+# Each tile of a kernel with no closed form is a call to XLA.
+_COMPILED_COST = 4.0
 
 # Φ (n, m) and v (m,) with k(x, z) = Σ_f v_f Φ_f(x) Φ_f(z). Keeping v apart avoids a root, which has no derivative at 0.
 Features = tuple[Array, Array]
@@ -71,9 +80,67 @@ class Kernel(Parametrised):
         """How many features `features` gives for inputs with this many columns; infinite for most kernels."""
         return math.inf
 
+    def feature_degree(self) -> float:
+        """The highest degree of a feature, if each is a monomial in the inputs; otherwise infinite."""
+        return math.inf
+
     def features(self, X: Array) -> Features:
         """Φ (n, m) and v (m,) such that k(X, X) = Φ diag(v) Φᵀ, where `feature_count` is finite."""
         raise NotImplementedError(f"{self} has no finite feature map.")
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        """`block` with its slopes, for a kernel with a `closed_form`."""
+        raise NotImplementedError
+
+    def runnable(self) -> "Kernel":
+        """This kernel for the present engine. On the host, each part that has no closed form is compiled."""
+        if not on_host() or all(part.closed_form for part in self.parts()):
+            return self
+        return self.map_children(Kernel.runnable) if self.closed_form else kernels.Compiled(self)
+
+    def host_cost(self, columns: int) -> float:
+        """The host's time for one value, where an RBF's is 1."""
+        return sum(child.host_cost(columns) for child in self.children()) if self.closed_form else _COMPILED_COST
+
+    def children(self) -> tuple["Kernel", ...]:
+        """The kernels that this one is made of."""
+        return tuple(part for part in jax.tree.leaves(vars(self), is_leaf=_is_kernel) if _is_kernel(part))
+
+    def map_children(self, function: Callable[["Kernel"], "Kernel"]) -> Self:
+        """This kernel, with `function` applied to each of its children."""
+        if not self.children():
+            return self
+        mapped = jax.tree.map(lambda part: function(part) if _is_kernel(part) else part, vars(self), is_leaf=_is_kernel)
+        return replace(self, **mapped)
+
+    def parts(self) -> Iterator["Kernel"]:
+        """This kernel, and every kernel within it."""
+        yield self
+        for child in self.children():
+            yield from child.parts()
+
+    def summands(self) -> tuple["Kernel", ...]:
+        """The terms that add up to this kernel."""
+        return (self,)
+
+    def has_amplitude(self) -> bool:
+        """Whether tuning can set the kernel's size."""
+        own = any(field.metadata.get("role") == "amplitude" for field in dataclasses.fields(self))
+        return own or any(child.has_amplitude() for child in self.children())
+
+    def with_repeated_columns(self, source: np.ndarray) -> Self:
+        """The kernel for inputs whose column i stands for column source[i]. The original columns come first."""
+        widened = {}
+        for field in dataclasses.fields(self):
+            value, declared = getattr(self, field.name), field.metadata
+            if eqx.is_array(value) and declared.get("role") != "amplitude":
+                per_column = value.ndim > declared.get("column_axis", 0) and value.shape[-1] == source.max() + 1
+                widened[field.name] = np.take(value, source, axis=-1) if per_column else value
+        return replace(self, **widened).map_children(lambda child: child.with_repeated_columns(source))
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
+        return 1.0, np.zeros(columns)
 
     def start(self, guess: Guess) -> tuple["Kernel", float]:
         """This kernel with values suited to the data, for `tune` to screen, and its typical k(x, x) there."""
@@ -127,9 +194,13 @@ class Kernel(Parametrised):
         return self.formula()
 
 
+def _is_kernel(part: Any) -> bool:
+    return isinstance(part, Kernel)
+
+
 def scalar(kernel: Kernel, name: str, dtype: Any) -> Array:
     """A parameter that must be one number, in `dtype`."""
-    value = jnp.asarray(getattr(kernel, name), dtype)
+    value = xp.asarray(getattr(kernel, name), dtype)
     if value.size != 1:
         raise ValueError(f"{type(kernel).__name__}: {name} must be one number, got shape {value.shape}.")
     return value.reshape(())

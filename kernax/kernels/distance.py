@@ -1,15 +1,19 @@
 """Weighted distances between the rows of two tiles."""
 
+import functools
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from kernax.precision import Array, dot
+from kernax.arrays import Array, dot, materialised, stop_gradient, transforming, xp
+from kernax.linalg.slopes import Sums
 
 # Columns whose differences are fused into one pass over the tile.
 _FUSED_COLUMNS = 16
@@ -33,12 +37,12 @@ def column_sum(
     """
 
     def one_pass(x: Array, z: Array, weights: Array) -> Array:
-        return sum(weights[c] * term(x[c][:, None] - z[c]) for c in range(len(x)))
+        return functools.reduce(operator.add, (weights[c] * term(x[c][:, None] - z[c]) for c in range(len(x))))
 
     columns = X.shape[1]
-    if columns <= fused:
-        x, z = lax.optimization_barrier((X.T, Z.T))
-        return one_pass(x, z, weights).astype(dtype)
+    if columns <= fused or not transforming():
+        x, z = materialised((X.T.copy(), Z.T.copy()))
+        return xp.asarray(one_pass(x, z, weights), dtype)
 
     def grouped(array: Array) -> Array:
         padding = [(0, -columns % fused)] + [(0, 0)] * (array.ndim - 1)
@@ -53,8 +57,8 @@ def column_sum(
 
 def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -> Array:
     """distance(weights), which is linear in them. One shared weight is differentiated as a plain factor."""
-    if weights.size > 1:
-        return distance(weights)
+    if weights.size > 1 or not transforming():
+        return distance(weights * xp.ones(columns, weights.dtype))
     # The weight of an enormous lengthscale underflows to 0.
     weight = jnp.maximum(weights.reshape(()), jnp.finfo(weights.dtype).tiny)
     fixed = lax.stop_gradient(weight)
@@ -65,13 +69,14 @@ def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -
 def squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool = True) -> Array:
     """Σ_c weights[c] · (x_c − z_c)². A kernel that is not `smooth` in it at 0 always gets true differences."""
     if X.shape[1] <= _FEW_COLUMNS:
-        return weighted(lambda weights: column_sum(jnp.square, X, Z, weights, dtype), weights, X.shape[1])
-    return weighted(lambda weights: _squared_distance(X, Z, weights, jnp.dtype(dtype), smooth), weights, X.shape[1])
+        return weighted(lambda weights: column_sum(xp.square, X, Z, weights, dtype), weights, X.shape[1])
+    distance = _differentiable if transforming() else _squared_distance
+    return weighted(lambda weights: distance(X, Z, weights, np.dtype(dtype), smooth), weights, X.shape[1])
 
 
 def _centred(X: Array, Z: Array) -> tuple[Array, Array]:
     # On the training rows alone, so that a prediction does not depend on the rows beside it.
-    centre = lax.stop_gradient(Z.mean(axis=0))
+    centre = stop_gradient(Z.mean(axis=0))
     return X - centre, Z - centre
 
 
@@ -80,28 +85,68 @@ def _expanded(x: Array, z: Array, x_term: Array, z_term: Array, dtype: Any) -> A
     if x.shape[1] > _MANY_COLUMNS:
         return (x_term[:, None] + z_term).astype(dtype) - 2 * dot(x.astype(dtype), z.astype(dtype).T)
     # As one matrix product, this saves a pass over the tile.
-    left = jnp.column_stack([-2 * x, x_term, jnp.ones_like(x_term)])
-    right = jnp.column_stack([z, jnp.ones_like(z_term), z_term])
+    left = xp.column_stack([-2 * x, x_term, xp.ones_like(x_term)])
+    right = xp.column_stack([z, xp.ones_like(z_term), z_term])
     return dot(left.astype(dtype), right.astype(dtype).T)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool) -> Array:
     def by_differences() -> Array:
-        return column_sum(jnp.square, X, Z, weights, dtype)
+        return column_sum(xp.square, X, Z, weights, dtype)
 
     if not smooth:
         return by_differences()
-    x, z = (array * jnp.sqrt(weights) for array in _centred(X, Z))
-    z_norms = jnp.sum(z * z, axis=1)
+    x, z = (array * xp.sqrt(weights) for array in _centred(X, Z))
+    z_norms = xp.sum(z * z, axis=1)
     # A far x needs no check: its distances are large too, so they keep their relative accuracy.
     compact = z_norms.max() <= _LARGEST_NORM[dtype.itemsize]
-    return jnp.maximum(
-        lax.cond(compact, lambda: _expanded(x, z, jnp.sum(x * x, axis=1), z_norms, dtype), by_differences), 0
-    )
+
+    def by_product() -> Array:
+        return _expanded(x, z, xp.sum(x * x, axis=1), z_norms, dtype)
+
+    if transforming():
+        return jnp.maximum(lax.cond(compact, by_product, by_differences), 0)
+    if compact:
+        return np.abs(by_product())
+    # The host can take differences along the widest column alone.
+    widest = np.arange(X.shape[1]) == np.argmax(np.max(z * z, axis=0))
+    return sum(squared_distance(X[:, part], Z[:, part], weights[part], dtype) for part in (widest, ~widest))
 
 
-@partial(_squared_distance.defjvp, symbolic_zeros=True)
+def _compact_for_slopes(z: Array, weights: Array, dtype: np.dtype) -> Array:
+    """Whether each column's gaps may come from products. A gradient needs about half the digits that a value does."""
+    return xp.max(z * z, axis=0) * weights <= _LARGEST_NORM[dtype.itemsize] ** (dtype.itemsize / 4)
+
+
+def difference_sums(term: Callable[[Array], Array], X: Array, Z: Array) -> Sums:
+    """The sums for φ_c = term(x_c − z_c), where `term` is even."""
+
+    def sums(matrix: Array, v: Array, mirrored: bool) -> Array:
+        pairs = zip(*((Z.T, X.T) if mirrored else (X.T, Z.T)), strict=True)
+        return np.column_stack([(matrix * term(x[:, None] - z)) @ v for x, z in pairs])
+
+    return sums
+
+
+def square_sums(X: Array, Z: Array, weights: Array) -> Sums:
+    """The sums for φ_c = (x_c − z_c)², which is x_c² − 2 x_c z_c + z_c², where that does not cancel."""
+    x, z = _centred(X, Z)
+    powers, columns = [np.hstack([a, a * a, np.ones((len(a), 1))]) for a in (x, z)], X.shape[1]
+
+    def sums(matrix: Array, v: Array, mirrored: bool) -> Array:
+        own, other = powers[mirrored], dot(matrix, (powers[not mirrored] * v[:, None]).astype(matrix.dtype))
+        result = own[:, columns:-1] * other[:, -1:] - 2 * own[:, :columns] * other[:, :columns] + other[:, columns:-1]
+        if len(wide := np.flatnonzero(~_compact_for_slopes(z, weights, matrix.dtype))):
+            result[:, wide] = difference_sums(np.square, X[:, wide], Z[:, wide])(matrix, v, mirrored)
+        return result
+
+    return sums
+
+
+_differentiable = jax.custom_jvp(_squared_distance, nondiff_argnums=(3, 4))
+
+
+@partial(_differentiable.defjvp, symbolic_zeros=True)
 def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Written as matrix products, whose transposes pull a cotangent back without an (n, m, d) intermediate.
     X, Z, weights = primals
@@ -116,9 +161,8 @@ def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tu
         return product(left, [jnp.ones_like(z[:, 0]), z, z * z])
 
     def by_differences() -> Array:
-        return jax.jvp(lambda weights: column_sum(jnp.square, X, Z, weights, dtype, fused=1), (weights,), (dweights,))[
-            1
-        ]
+        distance = partial(column_sum, jnp.square, X, Z, dtype=dtype, fused=1)
+        return jax.jvp(distance, (weights,), (dweights,))[1]
 
     def moving(moved: Array, step: Array, other: Array) -> tuple[list[Array], list[Array]]:
         step = 2 * weights * step
@@ -126,11 +170,9 @@ def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tu
 
     terms = []
     if not isinstance(dweights, SymbolicZero):
-        # A gradient needs about half the digits that a value does.
-        compact = jnp.max(z * z * weights) <= _LARGEST_NORM[dtype.itemsize] ** (dtype.itemsize / 4)
-        terms.append(lax.cond(compact, by_product, by_differences))
+        terms.append(lax.cond(_compact_for_slopes(z, weights, dtype).all(), by_product, by_differences))
     if not isinstance(dX, SymbolicZero):
         terms.append(product(*moving(x, dX, z)))
     if not isinstance(dZ, SymbolicZero):
         terms.append(product(*moving(z, dZ, x)[::-1]))
-    return _squared_distance(X, Z, weights, dtype, smooth), sum(terms[1:], terms[0])
+    return _differentiable(X, Z, weights, dtype, smooth), sum(terms[1:], terms[0])

@@ -1,20 +1,25 @@
 """Kernels of x·z, which have finitely many features."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from kernax.kernels.algebra import power_feature_count, power_features
+from kernax.arrays import Array, dot, xp
+from kernax.kernels.algebra import power, power_feature_count, power_features
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
+from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import nonnegative, positive, replace
-from kernax.precision import Array, dot
+
+
+def _products(X: Array, Z: Array, dtype: Any) -> Array:
+    return dot(X.astype(dtype), Z.astype(dtype).T)
 
 
 def _affine_features(X: Array, scale: Array, offset: Array) -> Features:
-    return jnp.column_stack([X, jnp.ones_like(X[:, 0])]), jnp.append(jnp.full(X.shape[1], scale, X.dtype), offset)
+    return xp.column_stack([X, xp.ones_like(X[:, 0])]), xp.append(xp.full(X.shape[1], scale, X.dtype), offset)
 
 
 def _typical_square(guess: Guess) -> float:
@@ -31,8 +36,19 @@ class Linear(Kernel):
 
     offset: Array = nonnegative(0.0)
 
+    closed_form: ClassVar[bool] = True
+
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        return dot(X.astype(dtype), Z.astype(dtype).T) + scalar(self, "offset", dtype)
+        return _products(X, Z, dtype) + scalar(self, "offset", dtype)
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return xp.sum(X.astype(dtype) ** 2, axis=1) + scalar(self, "offset", dtype)
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        return Tile(self.block(X, Z, dtype), [Slope(np.ones((len(X), len(Z)), dtype))])
+
+    def feature_degree(self) -> float:
+        return 1
 
     def feature_count(self, columns: int) -> float:
         return columns + 1
@@ -58,9 +74,24 @@ class Polynomial(Kernel):
     scale: Array = positive(1.0)
     offset: Array = nonnegative(1.0)
 
+    closed_form: ClassVar[bool] = True
+
+    def _base(self, products: Array) -> Array:
+        return scalar(self, "scale", products.dtype) * products + scalar(self, "offset", products.dtype)
+
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        products = dot(X.astype(dtype), Z.astype(dtype).T)
-        return (scalar(self, "scale", dtype) * products + scalar(self, "offset", dtype)) ** self.degree
+        return power(self._base(_products(X, Z, dtype)), self.degree)
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return power(self._base(xp.sum(X.astype(dtype) ** 2, axis=1)), self.degree)
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        base = self._base(products := _products(X, Z, dtype))
+        slope = self.degree * power(base, self.degree - 1)
+        return Tile(power(base, self.degree), [Slope(slope * products), Slope(slope)])
+
+    def has_amplitude(self) -> bool:
+        return True
 
     def feature_count(self, columns: int) -> float:
         return power_feature_count(columns + 1, self.degree)

@@ -1,18 +1,21 @@
 """Kernels on chosen columns, or on the outputs of a function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from kernax.arrays import Array
 from kernax.kernels.algebra import Power, Product, Sum, bracketed
 from kernax.kernels.base import Features, Kernel
 from kernax.kernels.guess import Guess
+from kernax.linalg.slopes import Tile
 from kernax.parameters import replace
-from kernax.precision import Array, full_precision, widest
+from kernax.precision import full_precision, widest
 
 
 class Mapped(Kernel):
@@ -29,10 +32,6 @@ class Mapped(Kernel):
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return self.kernel.diagonal(self.transform(X), dtype)
 
-    def feature_count(self, columns: int) -> float:
-        mapped = jax.eval_shape(type(self).transform, self, jax.ShapeDtypeStruct((1, columns), widest()))
-        return self.kernel.feature_count(mapped.shape[1])
-
     def features(self, X: Array) -> Features:
         return self.kernel.features(self.transform(X))
 
@@ -48,6 +47,8 @@ class OnColumns(Mapped):
     columns: tuple[int, ...] = eqx.field(static=True)
     mask_length: int | None = eqx.field(static=True)
 
+    closed_form: ClassVar[bool] = True
+
     def __init__(self, kernel: Kernel, columns: Any):
         chosen = np.atleast_1d(columns)
         self.mask_length = chosen.size if chosen.dtype == bool else None
@@ -56,13 +57,40 @@ class OnColumns(Mapped):
             raise ValueError(f"columns must be one or more column positions, or a boolean mask, got {columns!r}.")
         self.kernel, self.columns = kernel, tuple(chosen.tolist())
 
-    def transform(self, X: Array) -> Array:
-        if self.mask_length not in (None, X.shape[1]):
-            raise ValueError(f"columns: the mask has {self.mask_length} entries, but X has {X.shape[1]} columns.")
+    def _positions(self, count: int) -> np.ndarray:
+        if self.mask_length not in (None, count):
+            raise ValueError(f"columns: the mask has {self.mask_length} entries, but X has {count} columns.")
         # JAX would clamp an index that is out of range.
-        if not -X.shape[1] <= min(self.columns) <= max(self.columns) < X.shape[1]:
-            raise ValueError(f"columns {list(self.columns)} are out of range: X has {X.shape[1]} columns.")
-        return X[:, np.array(self.columns)]
+        if not -count <= min(self.columns) <= max(self.columns) < count:
+            raise ValueError(f"columns {list(self.columns)} are out of range: X has {count} columns.")
+        return np.mod(self.columns, count)
+
+    def transform(self, X: Array) -> Array:
+        return X[:, self._positions(X.shape[1])]
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        return self.kernel.linearised(self.transform(X), self.transform(Z), dtype)
+
+    def host_cost(self, columns: int) -> float:
+        return self.kernel.host_cost(len(self.columns))
+
+    def feature_count(self, columns: int) -> float:
+        return self.kernel.feature_count(len(self._positions(columns)))
+
+    def feature_degree(self) -> float:
+        return self.kernel.feature_degree()
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitude, inner = self.kernel.sharpness(len(self.columns))
+        return amplitude, np.bincount(self._positions(columns), inner, columns)
+
+    def with_repeated_columns(self, source: np.ndarray) -> Self:
+        count = source.max() + 1
+        chosen = self._positions(count).tolist()
+        further = [index for index in range(count, len(source)) if source[index] in chosen]
+        inner = np.array([*range(len(chosen)), *(chosen.index(source[index]) for index in further)])
+        kernel = self.kernel.with_repeated_columns(inner)
+        return replace(self, kernel=kernel, columns=(*chosen, *further), mask_length=None)
 
     def formula(self) -> str:
         return f"{bracketed(self.kernel, Sum, Product, Power)}.on({list(self.columns)})"
@@ -98,6 +126,13 @@ class After(Mapped):
         function = jax.tree.map(lambda a: jnp.asarray(a, X.dtype) if eqx.is_inexact_array(a) else a, self.function)
         with full_precision():
             return jax.vmap(function)(X).reshape(len(X), -1).astype(X.dtype)
+
+    def feature_count(self, columns: int) -> float:
+        mapped = jax.eval_shape(After.transform, self, jax.ShapeDtypeStruct((1, columns), widest()))
+        return self.kernel.feature_count(mapped.shape[1])
+
+    def with_repeated_columns(self, source: np.ndarray) -> Self:
+        return self
 
     def formula(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)

@@ -3,18 +3,29 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
+from kernax.arrays import Array, transforming
 from kernax.checks import as_inputs, as_targets, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
-from kernax.linalg import system, tiles
-from kernax.linalg.system import Blocks
-from kernax.precision import Array, deliver, entry_point, transforming, widest
+from kernax.engine import engine, host_available, on_host, program, resident
+from kernax.linalg.cross import cross_matrix, multiply, symmetric_matrix
+from kernax.linalg.slopes import Blocks
+from kernax.linalg.tiles import map_rows, pad_rows, padded_size
+from kernax.precision import deliver, entry_point, widest
 
-_cross_matrix = jax.jit(system.cross_matrix, static_argnums=3)
-_multiply = jax.jit(system.multiply, static_argnums=4)
-tile_diagonal = jax.jit(lambda kernel, X: kernel.diagonal(X, X.dtype))
+# The most kernel values, each of an RBF's cost, that the host computes for one call.
+_MOST_HOST_VALUES = 1 << 24
+
+_cross_matrix = program(cross_matrix, static_argnums=3)
+_symmetric_matrix = program(symmetric_matrix, static_argnums=2)
+_multiply = program(multiply, static_argnums=4)
+_diagonal = program(lambda kernel, X: kernel.runnable().diagonal(X, X.dtype))
+
+
+def host_computes(kernel: Blocks, rows: int, X: Array) -> bool:
+    """Whether the host would have the kernel between so many rows and X well before XLA had compiled it."""
+    return host_available() and rows * len(X) * kernel.host_cost(X.shape[1]) <= _MOST_HOST_VALUES
 
 
 def _dtype(*inputs: Array) -> Any:
@@ -22,26 +33,9 @@ def _dtype(*inputs: Array) -> Any:
     return jnp.result_type(float, *inputs) if transforming() else widest()
 
 
-def padded(X: Array, dtype: Any) -> Array:
-    """Inputs on the device, padded to whole tiles."""
-    return jax.device_put(tiles.pad_rows(X.astype(dtype), tiles.padded_size(len(X)), "edge"))
-
-
-@partial(jax.jit, static_argnums=2)
-def symmetric_matrix(kernel: Blocks, X: Array, dtype: Any) -> Array:
-    """k(X, X) from its lower tiles, exactly symmetric and with the exact diagonal, for X padded to whole tiles."""
-    size = tiles.tile_size(len(X))
-
-    def tile(i: Array, j: Array) -> Array:
-        rows = tiles.row_tile(X, i, size)
-        block = kernel.block(rows, tiles.row_tile(X, j, size), dtype)
-
-        def mirrored() -> Array:
-            return jnp.where(jnp.eye(size, dtype=bool), kernel.diagonal(rows, dtype)[:, None], (block + block.T) / 2)
-
-        return jax.lax.cond(i == j, mirrored, lambda: block)
-
-    return tiles.dense(tile, len(X), size, dtype)
+def laid_out(X: Array, dtype: Any) -> Array:
+    """Inputs for the present engine: for XLA, on the device and padded to whole tiles."""
+    return resident(pad_rows(X.astype(dtype), len(X) if on_host() else padded_size(len(X)), "edge"))
 
 
 @entry_point
@@ -53,11 +47,12 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
     dtype = _dtype(X, other)
     job = f"A {len(X):,} × {len(other):,} kernel matrix"
     require_memory(2 * len(X) * len(other) * dtype.itemsize, job, "Use kernel.matvec, which never stores it.")
-    columns = padded(other, dtype)
-    if Z is None:
-        result = deliver(symmetric_matrix(kernel, columns, dtype))
-    else:
-        result = deliver(tiles.map_rows(lambda rows: _cross_matrix(kernel, rows, columns, dtype), X, dtype))
+    with engine(host_computes(kernel, len(X), other)):
+        columns = laid_out(other, dtype)
+        if Z is None:
+            result = deliver(_symmetric_matrix(kernel, columns, dtype))
+        else:
+            result = deliver(map_rows(lambda rows: _cross_matrix(kernel, rows, columns, dtype), X, dtype))
     return require_finite_result(result[: len(X), : len(other)], "The kernel matrix")
 
 
@@ -65,7 +60,8 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
 def diagonal(kernel: Blocks, X: Any) -> Array:
     """k(x, x) for each row."""
     X = as_inputs(X)
-    return deliver(require_finite_result(tiles.map_rows(partial(tile_diagonal, kernel), X, _dtype(X)), "The diagonal"))
+    with engine(host_available()):
+        return deliver(require_finite_result(map_rows(partial(_diagonal, kernel), X, _dtype(X)), "The diagonal"))
 
 
 @entry_point
@@ -76,8 +72,9 @@ def matvec(kernel: Blocks, X: Any, Z: Any, V: Any, tile_dtype: Any) -> Array:
     Z = as_inputs(Z, "Z", X.shape[1])
     V = as_targets(V, len(Z), "V", "Z")
     dtype = _dtype(X, Z, V)
-    columns = padded(Z, dtype)
-    vectors = jax.device_put(tiles.pad_rows(V.reshape(len(V), -1).astype(dtype), len(columns)))
     tile_dtype = jnp.dtype(tile_dtype or dtype)
-    result = tiles.map_rows(lambda rows: _multiply(kernel, rows, columns, vectors, tile_dtype), X, dtype, light=True)
+    with engine(host_computes(kernel, len(X), Z)):
+        columns = laid_out(Z, dtype)
+        vectors = resident(pad_rows(V.reshape(len(V), -1).astype(dtype), len(columns)))
+        result = map_rows(lambda rows: _multiply(kernel, rows, columns, vectors, tile_dtype), X, dtype, light=True)
     return deliver(require_finite_result(result, "The product").reshape(len(X), *V.shape[1:]))

@@ -1,13 +1,15 @@
 """A given matrix as a kernel."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
+from kernax.arrays import Array, concrete, xp
 from kernax.checks import as_numbers
 from kernax.kernels.base import Kernel
-from kernax.precision import Array, concrete
+from kernax.linalg.slopes import Tile
 
 # Relative asymmetry that rounding in float32 can explain.
 _ROUNDING = 1e-5
@@ -35,10 +37,24 @@ class Precomputed(Kernel):
 
     matrix: Array = eqx.field(converter=_as_symmetric, metadata={"domain": "data"})
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        if X.shape[1] != 1:
-            raise ValueError(f"Precomputed: the inputs must be one column of row numbers, got {X.shape[1]} columns.")
-        rows, columns = X.astype(int), Z.astype(int).T
-        entries = jnp.asarray(self.matrix).at[rows, columns].get(mode="fill", wrap_negative_indices=False)
+    closed_form: ClassVar[bool] = True
+
+    def _entries(self, rows: Array, columns: Array, dtype: Any) -> Array:
+        i, j = (xp.clip(xp.nan_to_num(index), 0, len(self.matrix) - 1).astype(int) for index in (rows, columns))
         # Anything but a row number gives NaN, which the entry points report.
-        return jnp.where((rows == X) & (columns == Z.T), entries, jnp.nan).astype(dtype)
+        return xp.where((i == rows) & (j == columns), xp.asarray(self.matrix)[i, j], np.nan).astype(dtype)
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return self._entries(_row_numbers(X)[:, None], _row_numbers(Z), dtype)
+
+    def diagonal(self, X: Array, dtype: Any) -> Array:
+        return self._entries(_row_numbers(X), _row_numbers(X), dtype)
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        return Tile(self.block(X, Z, dtype), [])
+
+
+def _row_numbers(X: Array) -> Array:
+    if X.shape[1] != 1:
+        raise ValueError(f"Precomputed: the inputs must be one column of row numbers, got {X.shape[1]} columns.")
+    return X[:, 0]

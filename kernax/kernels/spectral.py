@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, dot
 from kernax.kernels.base import Kernel, positive_integer
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
 from kernax.parameters import nonnegative, positive, replace
-from kernax.precision import Array, dot
 
 # Columns that are fused into one pass over a tile. More would only lengthen compilation.
 _FUSED = 4
@@ -35,9 +35,9 @@ class SpectralMixture(Kernel):
         array([[-1.2131]])
     """
 
-    weight: Array = positive()
-    frequency: Array = nonnegative()
-    lengthscale: Array = positive()
+    weight: Array = positive(role="amplitude")
+    frequency: Array = nonnegative(column_axis=1)
+    lengthscale: Array = positive(column_axis=1)
 
     multimodal: ClassVar[bool] = True
 

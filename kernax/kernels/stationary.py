@@ -1,30 +1,40 @@
 """Kernels that depend on x − z alone."""
 
 import abc
-from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
 from kernax.kernels.base import Kernel, scalar
-from kernax.kernels.distance import column_sum, squared_distance, weighted
+from kernax.kernels.distance import column_sum, difference_sums, square_sums, squared_distance, weighted
 from kernax.kernels.guess import Guess
+from kernax.linalg.slopes import Slope, Sums, Tile
 from kernax.parameters import positive, replace
-from kernax.precision import Array, safe_sqrt
+
+# The host's time for the differences along one column, where an RBF's is 1.
+COLUMN_COST = 0.3
 
 
 def per_column(kernel: Kernel, name: str, X: Array) -> Array:
     """A parameter that is one number or one per column of X."""
-    value = jnp.asarray(getattr(kernel, name), X.dtype)
+    value = xp.asarray(getattr(kernel, name), X.dtype)
     if value.shape not in ((), X.shape[1:]):
         raise ValueError(
             f"{type(kernel).__name__}: {name} has shape {value.shape}, but its inputs have {X.shape[1]} columns. "
             "Give one number, or one per column."
         )
     return value
+
+
+def chained(sums: Sums, factors: Array, parameter: Array) -> Sums:
+    """Sums for each column, times that column's factor, and added up if the columns share one `parameter`."""
+    if parameter.size > 1:
+        return lambda *arguments: sums(*arguments) * factors
+    return lambda *arguments: np.sum(sums(*arguments) * factors, axis=1, keepdims=True)
 
 
 class Radial(Kernel):
@@ -52,13 +62,34 @@ class Radial(Kernel):
     def profile(self, r2: Array) -> Array:
         """k as an elementwise function of r²."""
 
+    def linearised_profile(self, r2: Array) -> tuple[Array, ...]:
+        """k, ∂k/∂r², and its derivative in each further parameter, for a kernel with a `closed_form`."""
+        raise NotImplementedError
+
+    def _r2(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return squared_distance(X, Z, per_column(self, "lengthscale", X) ** -2, dtype, self.smooth)
+
+    def _lengthscale_slope(self, slope: Array, r2: Array, X: Array, Z: Array) -> Slope:
+        if (scale := self.lengthscale).size == 1:
+            return Slope(slope * r2 * (-2 / scale.item()))
+        return Slope(slope, chained(square_sums(X, Z, scale**-2), -2 * scale**-3, scale))
+
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        weights = per_column(self, "lengthscale", X) ** -2
-        return self.profile(squared_distance(X, Z, weights, dtype, self.smooth)).astype(dtype)
+        return xp.asarray(self.profile(self._r2(X, Z, dtype)), dtype)
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        values, slope, *others = self.linearised_profile(r2 := self._r2(X, Z, dtype))
+        return Tile(values, [self._lengthscale_slope(slope, r2, X, Z), *map(Slope, others)])
+
+    def host_cost(self, columns: int) -> float:
+        return super().host_cost(columns) or 1 + (not self.smooth) * columns * COLUMN_COST
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         per_column(self, "lengthscale", X)
-        return self.profile(jnp.zeros(len(X), dtype)).astype(dtype)
+        return self.profile(xp.zeros(len(X), dtype)).astype(dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Typical pairs of rows are then about one lengthscale apart.
@@ -79,8 +110,13 @@ class RBF(Radial):
         array([[0.6065]])
     """
 
+    closed_form: ClassVar[bool] = True
+
     def profile(self, r2: Array) -> Array:
-        return jnp.exp(-0.5 * r2)
+        return xp.exp(-0.5 * r2)
+
+    def linearised_profile(self, r2: Array) -> tuple[Array, ...]:
+        return (values := self.profile(r2)), -0.5 * values
 
 
 class Matern(Radial):
@@ -95,6 +131,8 @@ class Matern(Radial):
 
     nu: float = eqx.field(default=2.5, static=True, converter=float)
 
+    closed_form: ClassVar[bool] = True
+
     def __check_init__(self) -> None:
         if self.nu not in (0.5, 1.5, 2.5):
             raise ValueError(f"Matern: nu must be 0.5, 1.5 or 2.5, got {self.nu}. For the limit of large nu, use RBF.")
@@ -104,21 +142,31 @@ class Matern(Radial):
         return self.nu > 0.5
 
     def profile(self, r2: Array) -> Array:
-        return _smooth_matern(r2, self.nu) if self.smooth else jnp.exp(-safe_sqrt(r2))
+        if not self.smooth:
+            return xp.exp(-safe_sqrt(r2))
+        return _smooth_matern(r2, self.nu) if transforming() else _matern(r2, self.nu)[0]
+
+    def linearised_profile(self, r2: Array) -> tuple[Array, ...]:
+        if self.smooth:
+            return _matern(r2, self.nu)
+        return (values := self.profile(r2)), values / np.where(r2 > 0, -2 * np.sqrt(r2), np.inf)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _smooth_matern(r2: Array, nu: float) -> Array:
-    s = safe_sqrt(2 * nu * r2)
-    return (1 + s if nu == 1.5 else 1 + s + s * s * (1 / 3)) * jnp.exp(-s)
+def _matern(r2: Array, nu: float) -> tuple[Array, Array]:
+    """The value and its slope in r², for ν = 1.5 or 2.5."""
+    s = (safe_sqrt if transforming() else np.sqrt)(2 * nu * r2)
+    decay = xp.exp(-s)
+    first = (1 + s) * decay
+    return (first, -1.5 * decay) if nu == 1.5 else (first + 5 / 3 * r2 * decay, -5 / 6 * first)
+
+
+_smooth_matern = jax.custom_jvp(lambda r2, nu: _matern(r2, nu)[0], nondiff_argnums=(1,))
 
 
 @_smooth_matern.defjvp
 def _smooth_matern_jvp(nu: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The slope in r² is finite at 0, which the chain rule through the root would lose.
-    s = safe_sqrt(2 * nu * primals[0])
-    slope = (-1.5 if nu == 1.5 else -5 / 6 * (1 + s)) * jnp.exp(-s)
-    return _smooth_matern(primals[0], nu), slope * tangents[0]
+    return _smooth_matern(primals[0], nu), _matern(primals[0], nu)[1] * tangents[0]
 
 
 class RationalQuadratic(Radial):
@@ -131,9 +179,16 @@ class RationalQuadratic(Radial):
 
     alpha: Array = positive(1.0)
 
+    closed_form: ClassVar[bool] = True
+
     def profile(self, r2: Array) -> Array:
         alpha = scalar(self, "alpha", r2.dtype)
-        return jnp.exp(-alpha * jnp.log1p(r2 * (0.5 / alpha)))
+        return xp.exp(-alpha * xp.log1p(r2 * (0.5 / alpha)))
+
+    def linearised_profile(self, r2: Array) -> tuple[Array, ...]:
+        values, ratio = self.profile(r2), r2 * (0.5 / self.alpha.item())
+        shrunk = values / (1 + ratio)
+        return values, -0.5 * shrunk, shrunk * ratio - values * np.log1p(ratio)
 
 
 class Laplacian(Kernel):
@@ -146,13 +201,30 @@ class Laplacian(Kernel):
 
     lengthscale: Array = positive(1.0)
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    closed_form: ClassVar[bool] = True
+
+    def _distance(self, X: Array, Z: Array, dtype: Any) -> Array:
         weights = 1 / per_column(self, "lengthscale", X)
-        return jnp.exp(-weighted(lambda weights: column_sum(jnp.abs, X, Z, weights, dtype), weights, X.shape[1]))
+        return weighted(lambda weights: column_sum(xp.abs, X, Z, weights, dtype), weights, X.shape[1])
+
+    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+        return xp.exp(-self._distance(X, Z, dtype))
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        values, scale = np.exp(-(distance := self._distance(X, Z, dtype))), self.lengthscale
+        if scale.size == 1:
+            return Tile(values, [Slope(values * distance / scale.item())])
+        return Tile(values, [Slope(values, chained(difference_sums(np.abs, X, Z), scale**-2, scale))])
+
+    def host_cost(self, columns: int) -> float:
+        return super().host_cost(columns) or 1 + columns * COLUMN_COST
+
+    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         per_column(self, "lengthscale", X)
-        return jnp.ones(len(X), dtype)
+        return xp.ones(len(X), dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         typical = 2 * guess.spread(self.lengthscale.shape) * guess.X.shape[1]
@@ -170,27 +242,50 @@ class Periodic(Kernel):
     """
 
     lengthscale: Array = positive(1.0)
-    period: Array = positive(1.0)
+    period: Array = positive(1.0, role="period")
 
     multimodal: ClassVar[bool] = True
+    closed_form: ClassVar[bool] = True
+
+    def _angles(self, X: Array, Z: Array) -> list[Array]:
+        return [2 * np.pi * (inputs - stop_gradient(Z[0])) / per_column(self, "period", X) for inputs in (X, Z)]
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
         # This is an RBF on each column wrapped round a circle, which takes n + m sines instead of n·m.
-        origin, period = jax.lax.stop_gradient(Z[0]), per_column(self, "period", X)
         weights = per_column(self, "lengthscale", X) ** -2
+        weights = xp.tile(weights, 2) if weights.size > 1 else weights
+        return xp.exp(-0.5 * squared_distance(*map(_on_circles, self._angles(X, Z)), weights, dtype))
 
-        def on_circles(inputs: Array) -> Array:
-            angle = 2 * np.pi * (inputs - origin) / period
-            return jnp.hstack([jnp.sin(angle), jnp.cos(angle)])
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        # With angles a and b, log k = Σ (cos(a − b) − 1) / ℓ².
+        values, scale, angles = self.block(X, Z, dtype), self.lengthscale, self._angles(X, Z)
+        circles = [_on_circles(angle) for angle in angles]
+        chords = square_sums(circles[0], circles[1], np.resize(scale**-2, 2 * X.shape[1]))
 
-        weights = jnp.tile(weights, 2) if weights.size > 1 else weights
-        return jnp.exp(-0.5 * squared_distance(on_circles(X), on_circles(Z), weights, dtype))
+        def squared_chords(*arguments: Any) -> Array:
+            return np.add(*np.hsplit(chords(*arguments), 2))
+
+        def turns(matrix: Array, v: Array, mirrored: bool) -> Array:
+            """The sums for φ = (a − b) sin(a − b)."""
+            (sin, cos), other = np.hsplit(circles[mirrored], 2), circles[not mirrored] * v[:, None]
+            sums = np.hsplit(dot(matrix, np.hstack([other, other * np.tile(angles[not mirrored], 2)])), 4)
+            return angles[mirrored] * (sin * sums[1] - cos * sums[0]) - (sin * sums[3] - cos * sums[2])
+
+        sums = chained(squared_chords, scale**-3, scale), chained(turns, scale**-2 / self.period, self.period)
+        return Tile(values, [Slope(values, part) for part in sums])
+
+    def host_cost(self, columns: int) -> float:
+        return super().host_cost(columns) or 1.5
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         per_column(self, "lengthscale", X), per_column(self, "period", X)
-        return jnp.ones(len(X), dtype)
+        return xp.ones(len(X), dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         periods = [guess.period(column) for column in range(min(self.period.size, guess.X.shape[1]))]
         lengthscale = np.full_like(self.lengthscale, np.sqrt(guess.X.shape[1]) * guess.factor(0.5, 3))
         return replace(self, lengthscale=lengthscale, period=np.resize(periods, self.period.shape)), 1.0
+
+
+def _on_circles(angles: Array) -> Array:
+    return xp.hstack([xp.sin(angles), xp.cos(angles)])

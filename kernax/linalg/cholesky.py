@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from kernax.arrays import Array, dot
 from kernax.linalg.tiles import TileFunction, as_columns, as_row_tiles, fold_lower, put, slot, take, transposed
-from kernax.precision import Array, dot
 
 # Multiplying by L[j, j]⁻ᵀ errs by eps · cond(L[j, j]). Past eps^(-1/5), one refinement restores a stable solve.
 _REFINE_EXPONENT = -0.2
@@ -137,8 +137,8 @@ def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
     return as_columns(lax.fori_loop(0, count, row, as_row_tiles(columns, tiles.shape[1])))
 
 
-def invert(factor: Triangular, count: Array) -> TileFunction:
-    """Tiles of (LLᵀ)⁻¹, each computed when asked for. Under `jit`, L⁻¹ takes over the factor's memory."""
+def invert(factor: Triangular, count: Array) -> tuple[TileFunction, Callable[[Array], Array]]:
+    """Tiles of (LLᵀ)⁻¹, each computed when asked for, and R ↦ L⁻¹R. Under `jit`, L⁻¹ takes over the factor's memory."""
 
     def sum_products(tiles: Array, start: Array, stop: Array, left: Callable, right: Callable) -> Array:
         def add(k: Array, total: Array) -> Array:
@@ -153,4 +153,13 @@ def invert(factor: Triangular, count: Array) -> TileFunction:
         return put(tiles, slot(i, j), -dot(total, take(tiles, slot(i, i))))
 
     inverted = fold_lower(count - 1, invert_tile, factor.tiles)
-    return lambda i, j: sum_products(inverted, i, count, lambda k: slot(k, i), lambda k: slot(k, j))
+
+    def whiten(columns: Array) -> Array:
+        parts = as_row_tiles(columns, inverted.shape[1])
+
+        def add(i: Array, j: Array, total: Array) -> Array:
+            return put(total, i, take(total, i) + dot(take(parts, j), take(inverted, slot(i, j))))
+
+        return as_columns(fold_lower(count, add, jnp.zeros_like(parts)))
+
+    return lambda i, j: sum_products(inverted, i, count, lambda k: slot(k, i), lambda k: slot(k, j)), whiten

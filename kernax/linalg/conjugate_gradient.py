@@ -14,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from kernax.arrays import Array, cond, transforming, xp
 from kernax.linalg.preconditioner import Preconditioner
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import TileCache, cached, uncached
 from kernax.parameters import replace
-from kernax.precision import Array, namespace, transforming
 from kernax.progress import progress_bar
 
 # goal(R, solution, residual) is the residual's size over what is allowed: at most 1 when the solve is good enough.
@@ -38,11 +38,47 @@ _STRETCH, _LAST_STRETCH = 1e3, 2e4
 _REMEMBERED = 512
 
 
-class Progress(NamedTuple):
-    """The state of a solve of B · solution = R.
+class Iterate(NamedTuple):
+    """Conjugate gradients on A · solution = R, a column at a time.
 
     Attributes:
-        image: Bp / pᵀBp for each column's last direction p; zero where the next step starts afresh.
+        image: Ap / pᵀAp for each column's last direction p; zero where the next step starts afresh.
+    """
+
+    solution: Array
+    residual: Array
+    direction: Array
+    image: Array
+
+
+def advance(
+    state: Iterate, descent: Array, multiply: Callable[[Array], Array], R: Array
+) -> tuple[Iterate, Array, Array]:
+    """One step, where `descent` is the preconditioned residual and `multiply` applies A.
+
+    Returns:
+        The next iterate; the step length and the direction's weight, (2, columns); and whether to go on, which is
+        false if A is not positive definite at this precision, or nothing is left to do.
+    """
+    residual, inner = state.residual, _inner_product(R)
+    # A column solved to the last bit rests while the others go on.
+    live = inner(residual, residual) > xp.finfo(R.dtype).eps ** 2 * inner(R, R)
+    # The usual ratio of successive rᵀP⁻¹r equals this in exact arithmetic, but jams once the residual is replaced.
+    weight = xp.where(live, -inner(descent, state.image), 0)
+    direction = descent + weight * state.direction
+    image = multiply(direction)
+    curvature = inner(direction, image)
+    moves = live & (curvature > 0)
+    length = xp.where(moves, inner(direction, residual) / curvature, 0)
+    moved = Iterate(state.solution + length * direction, residual - length * image, direction, image / curvature)
+    state = Iterate(*(xp.where(moves, new, old) for new, old in zip(moved, (*state[:2], 0, 0), strict=True)))
+    return state, xp.stack([length, xp.maximum(weight, 0)]), xp.all(moves == live) & xp.any(moves)
+
+
+class Progress(NamedTuple):
+    """The state of a solve of B · solution = R: an `Iterate`, and how it is going.
+
+    Attributes:
         excess: The goal's value at `residual`, which drifts from the true one between checks.
         checked: The goal's value at the last true residual. The solve has succeeded if it is at most 1.
         stalled: Whether the last check showed too little gain to go on.
@@ -86,7 +122,6 @@ def solve(
 
     def descending(state: Progress) -> Array:
         excess, checked, iterations = _read(state.excess, state.checked, state.iterations)
-        xp = namespace(checked)
         # Going a little past the goal leaves room for the drift, and a stretch must gain enough to tell a stall.
         target = xp.where(checked > _LAST_STRETCH, checked / _STRETCH, xp.minimum(checked / 4, 0.6))
         return (excess > target) & (iterations < max_iterations)
@@ -102,9 +137,9 @@ def solve(
 
     with bar:
         if len(R) > _FEWEST_MIXED_ROWS and system.dtype != np.float32:
-            state = _when(_read(narrow_suits)[0] & unfinished(state), partial(iterate, np.float32), state)
+            state = cond(_read(narrow_suits)[0] & unfinished(state), partial(iterate, np.float32, state), lambda: state)
             state = state._replace(stalled=np.False_)
-        return _when(unfinished(state), partial(iterate, system.dtype), state)
+        return cond(unfinished(state), partial(iterate, system.dtype, state), lambda: state)
 
 
 def _read(*values: Array) -> tuple:
@@ -120,12 +155,6 @@ def _repeat(condition: Callable, step: Callable, state: Progress) -> Progress:
     return state
 
 
-def _when(condition: Array, step: Callable, state: Progress) -> Progress:
-    if transforming():
-        return lax.cond(condition, step, lambda state: state, state)
-    return step(state) if condition else state
-
-
 def _shown(bar: Any, first: Array, state: Progress) -> Progress:
     """Show the share of the way from the first residual to the goal, on a log scale."""
     if not bar.disable:
@@ -138,9 +167,9 @@ def _shown(bar: Any, first: Array, state: Progress) -> Progress:
 
 def _inner_product(R: Array) -> Callable[[Array, Array], Array]:
     """Column by column, in units of R's size, so that squares of very large or small targets stay in range."""
-    size = jnp.max(jnp.abs(R), axis=0)
-    unit = jnp.where(size > 0, size, 1)
-    return lambda left, right: jnp.sum((left / unit) * (right / unit), axis=0)
+    size = xp.max(xp.abs(R), axis=0)
+    unit = xp.where(size > 0, size, 1)
+    return lambda left, right: xp.sum((left / unit) * (right / unit), axis=0)
 
 
 @jax.jit
@@ -157,31 +186,13 @@ def _start(system: System, R: Array, goal: Goal) -> tuple[Progress, Array]:
 
 @partial(jax.jit, donate_argnums=4)
 def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goal, state: Progress) -> Progress:
-    residual, inner = state.residual, _inner_product(R)
-    # A column solved to the last bit rests while the others go on.
-    live = inner(residual, residual) > jnp.finfo(R.dtype).eps ** 2 * inner(R, R)
-    descent = preconditioner.solve(residual)
-    # The usual ratio of successive rᵀP⁻¹r equals this in exact arithmetic, but jams once the residual is replaced.
-    weight = jnp.where(live, -inner(descent, state.image), 0)
-    direction = descent + weight * state.direction
-    image = matrix.matvec(direction)
-    curvature = inner(direction, image)
-    moves = live & (curvature > 0)
-    length = jnp.where(moves, inner(direction, residual) / curvature, 0)
-    solution = jnp.where(moves, state.solution + length * direction, state.solution)
-    residual = jnp.where(moves, residual - length * image, residual)
-    # NaN ends the stretch: B is not positive definite at this precision, or nothing is left to do.
-    excess = jnp.where(jnp.all(moves == live) & jnp.any(moves), goal(R, solution, residual), jnp.nan)
+    moved, coefficients, going = advance(Iterate(*state[:4]), preconditioner.solve(state.residual), matrix.matvec, R)
     return state._replace(
-        solution=solution,
-        residual=residual,
-        direction=jnp.where(moves, direction, 0),
-        image=jnp.where(moves, image / curvature, 0),
-        excess=excess,
+        **moved._asdict(),
+        # NaN ends the stretch.
+        excess=jnp.where(going, goal(R, moved.solution, moved.residual), jnp.nan),
         iterations=state.iterations + 1,
-        coefficients=state.coefficients.at[state.iterations].set(
-            jnp.stack([length, jnp.maximum(weight, 0)]), mode="drop"
-        ),
+        coefficients=state.coefficients.at[state.iterations].set(coefficients, mode="drop"),
     )
 
 

@@ -4,10 +4,13 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from kernax.arrays import Array, dot, xp
+from kernax.engine import on_host
 from kernax.linalg import cholesky
+from kernax.linalg.lapack import divide, upper_root
 from kernax.linalg.tiles import padded_size, tile_size, tiles_of
-from kernax.precision import Array, dot
 
 # Strips are unrolled, so there are few. With s of them a product does (s + 1) / 2s of the full work.
 _STRIP_HEIGHT = 256
@@ -36,13 +39,19 @@ def gram_blocks(strips: list[Array]) -> list[list[Array]]:
 
 def assemble(blocks: list[list[Array]]) -> Array:
     """A symmetric matrix, from its lower blocks."""
-    return jnp.vstack([jnp.hstack(row + [below[i].T for below in blocks[i + 1 :]]) for i, row in enumerate(blocks)])
+    return xp.vstack([xp.hstack(row + [below[i].T for below in blocks[i + 1 :]]) for i, row in enumerate(blocks)])
+
+
+def inverse_root(matrix: Array) -> Array:
+    """L⁻¹, lower triangular, where matrix = LLᵀ. It holds NaN unless the matrix is positive definite."""
+    if on_host():
+        return divide(upper_root(matrix.copy()), np.eye(len(matrix), dtype=matrix.dtype), True)
+    return _inverse_root(matrix)
 
 
 @jax.custom_jvp
 @jax.jit
-def inverse_root(matrix: Array) -> Array:
-    """L⁻¹, lower triangular, where matrix = LLᵀ. It holds NaN unless the matrix is positive definite."""
+def _inverse_root(matrix: Array) -> Array:
     rows, whole = len(matrix), padded_size(len(matrix))
     size = tile_size(whole)
     count = whole // size
@@ -51,9 +60,9 @@ def inverse_root(matrix: Array) -> Array:
     return jnp.tril(cholesky.solve_lower(factor, count, jnp.eye(whole, dtype=matrix.dtype)))[:rows, :rows]
 
 
-@inverse_root.defjvp
+@_inverse_root.defjvp
 def _inverse_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # d(L⁻¹) = −X L⁻¹, where X is lower triangular and X + Xᵀ = L⁻¹ dA L⁻ᵀ.
-    inverse = inverse_root(*primals)
+    inverse = _inverse_root(*primals)
     change = dot(dot(inverse, (tangents[0] + tangents[0].T) / 2), inverse.T)
     return inverse, -dot(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2, inverse)

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernax.arrays import Array, dot
 from kernax.linalg import cholesky
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile, split_rows
-from kernax.precision import Array, dot
 
 
 def panel_width(rank: int) -> int:

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernax.arrays import Array, dot
 from kernax.device import on_cpu
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile
 from kernax.parameters import Module
-from kernax.precision import Array, dot
 
 # Entries in a row of the factor: the row itself and its neighbours.
 GROUP = 16

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernax.arrays import Array, dot
 from kernax.linalg import cholesky
 from kernax.linalg.gram import as_strips, assemble, gram_blocks
 from kernax.linalg.low_rank import panel_width, pivoted_cholesky
@@ -15,7 +16,6 @@ from kernax.linalg.neighbours import SparseRoot, nearest_earlier, whiten
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile, tiles_of, transposed
 from kernax.parameters import Module
-from kernax.precision import Array, dot
 
 # The share of what L leaves that G models. With all of it, G spreads the many eigenvalues of P⁻¹B that L alone gathers
 # at 1, and smooth kernels take four times the steps. With none, rough kernels do.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.precision import Array, dot
+from kernax.arrays import Array, dot
 
 
 def draw_normal(key: Any, covariance: Array, shape: tuple[int, ...]) -> Array:

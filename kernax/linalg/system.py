@@ -1,7 +1,7 @@
-"""The matrix that every dual solver inverts, computed a tile at a time and never stored whole."""
+"""The matrix that every dual solver inverts, computed a tile at a time."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,54 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.linalg import tiles
+from kernax.linalg.slopes import Blocks, declared, row_gradients
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
-from kernax.parameters import DECLARED, Module, parameters
-from kernax.precision import Array, dot
-
-
-class Blocks(Protocol):
-    """All that linear algebra needs of a kernel."""
-
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array: ...
-
-    def diagonal(self, X: Array, dtype: Any) -> Array: ...
-
-
-def _strip_width(Z: Array, X: Array) -> int:
-    """Rows of X per block: several tiles if Z has few rows, or so many columns that preparing it for each is costly."""
-    size = tiles.tile_size(len(X))
-    most = max(size, size * size // len(Z), min(4 * X.shape[1], 2048))
-    return max(width for width in range(size, min(most, len(X)) + 1, size) if len(X) % width == 0)
-
-
-def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) -> Array:
-    """k(Z, X) · V for one chunk of rows Z, with X and V padded to whole tiles.
-
-    Tiles are computed in `dtype`, by default V's, and summed in V's.
-    """
-    size, dtype = _strip_width(Z, X), dtype or V.dtype
-
-    @jax.checkpoint
-    def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
-        block, vectors = kernel.block(Z, part[0], dtype), part[1].astype(dtype)
-        # For one vector, a sum of products fuses with the kernel's last pass.
-        product = jnp.sum(block * vectors.T, axis=1, keepdims=True) if V.shape[1] == 1 else dot(block, vectors)
-        return total + product.astype(V.dtype), None
-
-    return lax.scan(add, jnp.zeros((len(Z), V.shape[1]), V.dtype), (split_rows(X, size), split_rows(V, size)))[0]
-
-
-def cross_strips(kernel: Blocks, Z: Array, X: Array, factors: Array) -> Array:
-    """k(Z, X) · diag(factors) as (strips, len(Z), width), for one chunk of rows Z and X padded to whole tiles."""
-    width = _strip_width(Z, X)
-    strip = jax.checkpoint(lambda part: kernel.block(Z, part[0], factors.dtype) * part[1])
-    return lax.map(strip, (split_rows(X, width), split_rows(factors, width)))
-
-
-def cross_matrix(kernel: Blocks, Z: Array, X: Array, dtype: Any) -> Array:
-    """k(Z, X) for one chunk of rows Z, with X padded to whole tiles."""
-    return tiles.as_columns(cross_strips(kernel, Z, X, jnp.ones(len(X), dtype))).T
+from kernax.parameters import Module
 
 
 class System(Module):
@@ -65,16 +22,14 @@ class System(Module):
     A row of weight zero, padding included, is a row of the identity and affects nothing.
 
     Attributes:
-        X: (N, d), padded to whole tiles.
+        X: (N, d). For XLA it is padded to whole tiles, or is one tile.
         root_weight: (N,). Its dtype is the system's.
-        rows: Rows from this one on have weight zero, so their tiles may be skipped.
     """
 
     kernel: Blocks
     lam: Array
     X: Array
     root_weight: Array
-    rows: Array
 
     @property
     def dtype(self) -> Any:
@@ -83,12 +38,14 @@ class System(Module):
     @property
     def size(self) -> int:
         """The side of a tile."""
-        return tiles.tile_size(len(self.X))
+        return tiles.tile_side(len(self.X))
 
     @property
     def count(self) -> Array:
-        """How many tile rows are in use. Where that can only be 1, saying so lets XLA drop the loops over tiles."""
-        return np.ones((), int) if len(self.X) == self.size else (self.rows + self.size - 1) // self.size
+        """The tile rows up to the last with any weight. Saying that there can only be 1 lets XLA drop its loops."""
+        if len(self.X) == self.size:
+            return np.ones((), int)
+        return jnp.max(jnp.arange(len(self.X)) * self.active) // self.size + 1
 
     @property
     def active(self) -> Array:
@@ -97,7 +54,7 @@ class System(Module):
     @property
     def noise(self) -> Array:
         """The diagonal added to S K S."""
-        return jnp.where(self.active, self.lam.astype(self.dtype), 1)
+        return xp.where(self.active, self.lam.astype(self.dtype), 1)
 
     def diagonal(self) -> Array:
         """diag(B)."""
@@ -112,6 +69,17 @@ class System(Module):
         """Tile (i, j) of B."""
         on_diagonal = jnp.eye(self.size, dtype=bool) & (i == j)
         return self.kernel_tile(i, j) + jnp.where(on_diagonal, row_tile(self.noise, i, self.size)[:, None], 0)
+
+    def matrix(self) -> Array:
+        """B, whole."""
+        return tiles.dense(self.tile, len(self.X), self.size, self.dtype)
+
+    def stored(self) -> "System":
+        """The system as a fit factors it. A rebuilt factor starts here too, so that it is the same to the last bit."""
+        system, pairs = stop_gradient(self), tiles.lower_pairs(len(self.X) // self.size)
+        if not stores_tiles(self.X):
+            return system
+        return _StoredSystem(**vars(system), kept=lax.map(lambda pair: system.kernel_tile(*pair), pairs))
 
     def matvec(self, V: Array) -> Array:
         """B · V for V of shape (N, t), from the lower tiles."""
@@ -138,50 +106,32 @@ class System(Module):
         (part,) = jax.vjp(lambda varied: eqx.combine(varied, fixed).noise, varied)[1](diagonal.ravel())
         return jax.tree.map(jnp.add, total, part)
 
-    def sensitivities(self, v: Array) -> tuple[Any, Array]:
-        """(∂B/∂θ) · v for each declared leaf θ of the kernel, with a leading axis of N, and for λ."""
-        declared = [leaf.domain in DECLARED for leaf in parameters(self.kernel)]
-        varied, fixed = eqx.partition(self.kernel, jax.tree.unflatten(jax.tree.structure(self.kernel), declared))
-        X, roots, weighted = (split_rows(a, self.size) for a in (self.X, self.root_weight, self.root_weight * v))
+    def derivatives(self, cotangent: TileFunction, v: Array) -> tuple[Array, Array]:
+        """∂⟨C, B⟩/∂θ (p,) for C as in `pull_back`, and (∂B/∂θ) · v (N, p). θ: the kernel's declared leaves, then λ."""
+        gradient = self.pull_back(cotangent, System(declared(self.kernel), True, False, False))
+        gradient = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
+        X, weighted = (split_rows(array, self.size) for array in (self.X, self.root_weight * v))
 
-        def entry(varied: Blocks, x: Array, root: Array, j: Array) -> Array:
-            return (
-                jnp.sum(eqx.combine(varied, fixed).block(x[None], take(X, j), self.dtype)[0] * take(weighted, j)) * root
-            )
-
-        def add(index: Array, total: Any) -> Any:
+        def add(index: Array, total: Array) -> Array:
             i, j = jnp.divmod(index, self.count)
-            rows = jax.vmap(jax.grad(entry), (None, 0, 0, None))(varied, take(X, i), take(roots, i), j)
-            return jax.tree.map(lambda total, rows: put(total, i, take(total, i) + rows), total, rows)
+            return put(total, i, take(total, i) + row_gradients(self.kernel, take(X, i), take(X, j), take(weighted, j)))
 
-        empty = jax.tree.map(lambda leaf: jnp.zeros(roots.shape + leaf.shape, leaf.dtype), varied)
-        total = lax.fori_loop(0, self.count**2, add, empty)
-        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), total), jnp.where(self.active, v, 0)
+        total = lax.fori_loop(0, self.count**2, add, jnp.zeros((*weighted.shape, len(gradient) - 1), self.dtype))
+        return gradient, jnp.column_stack([self.root_weight[:, None] * lax.collapse(total, 0, 2), self.active * v])
 
 
-class StoredSystem(System):
+class _StoredSystem(System):
     """A system whose tiles of S K S were computed once, for passes that are not differentiated."""
 
-    stored: Array
-
-    @staticmethod
-    def of(system: System) -> "StoredSystem":
-        pairs = tiles.lower_pairs(len(system.X) // system.size)
-        return StoredSystem(**vars(system), stored=lax.map(lambda pair: system.kernel_tile(*pair), pairs))
+    kept: Array
 
     def kernel_tile(self, i: Array, j: Array) -> Array:
-        return take(self.stored, tiles.slot(i, j))
+        return take(self.kept, tiles.slot(i, j))
 
 
 def stores_tiles(X: Array) -> bool:
     """Whether a fit keeps K for its residual, where computing it again, in n²d operations, would rival n³/3."""
     return len(X) <= min(2048 + 32 * X.shape[1], 8192)
-
-
-def to_factor(system: System) -> System:
-    """The system as a fit factors it. A rebuilt factor starts here too, so that it is the same to the last bit."""
-    system = lax.stop_gradient(system)
-    return StoredSystem.of(system) if stores_tiles(system.X) else system
 
 
 def add_tile_products(total: Array, tile: Callable[[Array, Array], Array], pairs: Array, parts: Array) -> Array:

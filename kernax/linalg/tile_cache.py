@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from kernax.arrays import Array
 from kernax.device import on_cpu
 from kernax.linalg.mesh import device_count, keep_on_devices, sum_over_devices
 from kernax.linalg.system import System, add_tile_products
 from kernax.linalg.tiles import as_columns, as_row_tiles, lower_pairs, padded_size, row_tile, take, tile_size
 from kernax.parameters import Module
-from kernax.precision import Array
 
 # On the CPU a product with a thin matrix is a quarter faster from tiles of this size than from a factorisation's.
 _LARGE_TILE = 1024

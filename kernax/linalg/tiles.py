@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, materialised, namespace, transforming
 from kernax.device import on_cpu
-from kernax.precision import Array, keeping_on_device, namespace, transforming
+from kernax.engine import on_host
+from kernax.precision import keeping_on_device
 
 # Tile (i, j) of a symmetric matrix, for j ≤ i.
 TileFunction = Callable[[Array, Array], Array]
@@ -18,11 +20,21 @@ TileFunction = Callable[[Array, Array], Array]
 _CPU_TILES = ((64, (64,)), (1024, (128,)), (3072, (192, 256)), (np.inf, (384, 448, 512)))
 _ACCELERATOR_TILES = ((1024, (256, 512, 1024)), (8192, (1024, 1280)), (32768, (2048,)), (np.inf, (4096,)))
 
+# The few arrays of this side that a kernel's formula makes stay in the processor's cache.
+HOST_TILE = 192
+
 
 def tile_size(rows: int) -> int:
     """The tile size that pads `rows` least. Padded sizes are few, so that compiled programs are reused."""
     sizes = next(sizes for most, sizes in (_CPU_TILES if on_cpu() else _ACCELERATOR_TILES) if rows <= most)
     return min(sizes, key=lambda size: (-rows % size, -size))
+
+
+def tile_side(rows: int) -> int:
+    """The side of the tiles of a matrix with this many rows. On the host, the last tile may be cut short."""
+    if on_host():
+        return -(-rows // -(-rows // HOST_TILE))
+    return rows if rows % tile_size(rows) else tile_size(rows)
 
 
 def padded_size(rows: int) -> int:
@@ -35,9 +47,9 @@ def pad_rows(array: Array, rows: int, mode: str = "constant") -> Array:
     missing = rows - len(array)
     if missing == 0:
         return array
-    xp = namespace(array)
-    filler = array[-1:] if mode == "edge" else xp.zeros((), array.dtype)
-    return xp.concatenate([array, xp.broadcast_to(filler, (missing, *array.shape[1:]))])
+    library = namespace(array)
+    filler = array[-1:] if mode == "edge" else library.zeros((), array.dtype)
+    return library.concatenate([array, library.broadcast_to(filler, (missing, *array.shape[1:]))])
 
 
 def split_rows(array: Array, size: int) -> Array:
@@ -52,7 +64,7 @@ def as_row_tiles(columns: Array, size: int) -> Array:
 
 def as_columns(row_tiles: Array) -> Array:
     """The inverse of `as_row_tiles`."""
-    return lax.collapse(row_tiles.swapaxes(1, 2), 0, 2)
+    return row_tiles.swapaxes(1, 2).reshape(len(row_tiles) * row_tiles.shape[2], row_tiles.shape[1])
 
 
 def take(stack: Array, index: Array) -> Array:
@@ -67,11 +79,15 @@ def put(stack: Array, index: Array, value: Array) -> Array:
 
 def row_tile(array: Array, index: Array, size: int) -> Array:
     """Rows index·size to (index + 1)·size."""
+    if on_host():
+        return array[index * size : (index + 1) * size]
     return lax.dynamic_slice_in_dim(array, index * size, size, allow_negative_indices=False)
 
 
 def tiles_of(matrix: Array, size: int) -> TileFunction:
     """The tiles of a matrix that is stored whole."""
+    if on_host():
+        return lambda i, j: matrix[i * size : (i + 1) * size, j * size : (j + 1) * size]
     return lambda i, j: lax.dynamic_slice(matrix, (i * size, j * size), (size, size), allow_negative_indices=False)
 
 
@@ -82,7 +98,7 @@ def slot(i: Array, j: Array) -> Array:
 
 def transposed(matrix: Array) -> Array:
     """A transpose that is really made: on the CPU, XLA multiplies by a transposed left operand at half speed."""
-    return lax.optimization_barrier(matrix.T)
+    return materialised(matrix.T)
 
 
 def fold_lower(count: Array, step: Callable[[Array, Array, Any], Any], initial: Any) -> Any:
@@ -98,6 +114,13 @@ def fold_lower(count: Array, step: Callable[[Array, Array, Any], Any], initial: 
 
 def dense(tile: TileFunction, rows: int, size: int, dtype: Any) -> Array:
     """The whole symmetric (rows, rows) matrix from its lower tiles."""
+    if on_host():
+        whole = tiles_of(matrix := np.empty((rows, rows), dtype), size)
+        for i, j in lower_pairs(-(-rows // size)):
+            whole(i, j)[:] = block = tile(i, j)
+            if i != j:
+                whole(j, i)[:] = block.T
+        return matrix
 
     def place(matrix: Array, pair: Array) -> tuple[Array, None]:
         i, j = pair
@@ -110,11 +133,13 @@ def dense(tile: TileFunction, rows: int, size: int, dtype: Any) -> Array:
 
 def lower_pairs(count: int) -> np.ndarray:
     """Every (i, j) with j ≤ i < count, in packed order."""
-    return np.stack(np.tril_indices(count), axis=1)
+    return np.array([(i, j) for i in range(count) for j in range(i + 1)], int).reshape(-1, 2)
 
 
 def chunk_size(rows: int, light: bool = False) -> int:
     """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory."""
+    if on_host():
+        return min(rows, HOST_TILE if light and rows > 1024 else 1024)
     sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
     if rows > 4 * sizes[-1] and (light or on_cpu()):
         return (4 if light and rows > 16 * sizes[-1] else 2) * sizes[-1]
@@ -122,16 +147,17 @@ def chunk_size(rows: int, light: bool = False) -> int:
 
 
 def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, light: bool = False) -> Array:
-    """Apply a jitted, row-wise `function` a chunk at a time, so that working memory does not grow with the rows."""
+    """Apply a row-wise `function` a chunk at a time, so that working memory does not grow with the rows."""
     rows, size = len(inputs), chunk_size(len(inputs), light)
     if transforming():
         chunks = split_rows(pad_rows(jnp.asarray(inputs, dtype), rows + -rows % size, "edge"), size)
         return lax.collapse(lax.map(jax.checkpoint(lambda chunk: function(chunk)), chunks), 0, 2)[:rows]
 
     def launch(start: int) -> Array:
-        return function(pad_rows(inputs[start : start + size].astype(dtype, copy=False), size, "edge"))
+        chunk = inputs[start : start + size].astype(dtype, copy=False)
+        return function(chunk if on_host() else pad_rows(chunk, size, "edge"))
 
-    if keeping_on_device():
+    if keeping_on_device() and not on_host():
         return jnp.concatenate([launch(start) for start in range(0, rows, size)])[:rows]
     running = launch(0)
     result = np.empty((rows, *running.shape[1:]), running.dtype)

@@ -1,17 +1,24 @@
 """The interface of a loss."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
+import equinox as eqx
 import jax
 import numpy as np
 
+from kernax.arrays import Array, transforming
+from kernax.engine import engine
 from kernax.model import Ridge
-from kernax.parameters import Module, replace
-from kernax.precision import Array, deliver, entry_point, transforming
-from kernax.solvers import Auto, Solver, SolverError
-from kernax.solvers.dual.solver import DualSolver
-from kernax.solvers.problem import Data, Problem
+from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
+from kernax.precision import deliver, entry_point, to_numpy
+from kernax.solvers import Solver, SolverError
+from kernax.solvers.base import Job
+from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Data
+
+T = TypeVar("T")
 
 
 def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -20,31 +27,77 @@ def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
     return rng.choice(rows, min(count, int(np.count_nonzero(data.weight))), replace=False)
 
 
+class Expansion(NamedTuple):
+    """A loss, its gradient (p,) and an approximate Hessian (p, p) in the entries of `expanded_parameters`."""
+
+    value: Array
+    gradient: Array
+    curvature: Array
+
+
+def expanded_parameters(model: Ridge) -> list[Parameter]:
+    """The leaves that an `Expansion` covers, in its order: the kernel's declared ones, then λ."""
+    return [
+        leaf
+        for leaf in parameters({"kernel": model.kernel, "lam": model.lam})
+        if leaf.domain in DECLARED or leaf.path == "lam"
+    ]
+
+
+_compiled = eqx.filter_jit(lambda method, loss, model: method(loss, model))
+
+
 class Loss(Module):
     """An objective bound to data that is checked and laid out once. It is a pytree, and traceable in the model."""
 
     solver: Solver
     problem: Problem
 
+    job: ClassVar[Job]
+
+    @classmethod
+    def of(cls, model: Ridge, data: Data, *fields: Any) -> Self:
+        """The loss on these observed rows, by the model's solver: a direct one if it has the choice."""
+        plan, problem = model.plan(data, cls.job)
+        solver = min(plan, key=lambda solver: solver.iterates)
+        return cls(solver, solver.lay_out(replace(problem, data=data), cls.job), *fields)
+
+    def for_xla(self, rows: int = 0) -> Self:
+        """The loss laid out for XLA, with room for `rows` rows, so that it shares the program of that many."""
+        data = self.problem.data
+        problem = replace(self.problem, data=data.padded(rows) if rows > len(data.X) else data)
+        return replace(self, problem=self.solver.lay_out(problem, self.job, host=False))
+
+    def run(self, method: Callable[[Self, Ridge], T], model: Ridge) -> T:
+        """method(self, model), in the engine that the data is laid out for."""
+        with engine(self.problem.on_host):
+            return method(self, model) if self.problem.on_host else to_numpy(_compiled(method, self, model))
+
     @abc.abstractmethod
     def __call__(self, model: Ridge) -> Array:
         """The loss, or NaN if the solver fails."""
 
-    def posed(self, model: Ridge) -> tuple[Solver, Problem]:
+    @property
+    def expands(self) -> bool:
+        """Whether `expand` is available."""
+        return False
+
+    def expand(self, model: Ridge) -> Expansion:
+        """The loss and its derivatives in closed form."""
+        raise NotImplementedError
+
+    def at(self, model: Ridge) -> tuple[Solver, Problem]:
         """The solver and the problem at this model's parameters."""
         # A solver that the model names may hold parameters of its own, such as centres.
-        structures = {jax.tree.structure(solver) for solver in (model.solver, self.solver)}
-        solver = model.solver if len(structures) == 1 else self.solver
-        return solver, replace(self.problem, kernel=model.kernel, lam=model.lam)
+        own = jax.tree.structure(model.solver) == jax.tree.structure(self.solver)
+        data = model.working(self.problem.data)
+        return model.solver if own else self.solver, replace(
+            self.problem, kernel=model.kernel, lam=model.lam, data=data
+        )
 
     def calibrated_scale(self, model: Ridge) -> Array:
         """For each output, the `scale` that fits error bars to the errors, where the loss does not judge them."""
         raise NotImplementedError
-
-    @property
-    def factors_kernel(self) -> bool:
-        """Whether the n × n system is solved, whose conditioning limits how small λ can be."""
-        return isinstance(self.solver, DualSolver | Auto)
 
     @property
     def has_natural_units(self) -> bool:
@@ -67,6 +120,10 @@ class Loss(Module):
 class Objective(Module):
     """A loss `(model, X, y, sample_weight=None) -> scalar`, differentiable in the model. Lower is better."""
 
+    # Whether it is the marginal likelihood, and whether it means the same on a subset of the rows.
+    is_likelihood: ClassVar[bool] = False
+    takes_subsets: ClassVar[bool] = True
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -74,7 +131,7 @@ class Objective(Module):
     @property
     def judges_scale(self) -> bool:
         """Whether the loss depends on the size of the error bars."""
-        return getattr(self, "score", None) == "log_density"
+        return self.is_likelihood or getattr(self, "score", None) == "log_density"
 
     def check_arguments(self, model: Any, X: Any) -> None:
         """Raise if the user's arguments do not suit this objective."""
@@ -85,9 +142,23 @@ class Objective(Module):
         """The same objective for these rows of the data."""
         return self
 
+    def with_fixed_folds(self, y: np.ndarray) -> "Objective":
+        """The same objective, in a form whose folds stay with their rows in a `subset`."""
+        return self
+
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], tuple]) -> "Objective":
+        """The same objective, with any rows that it holds replaced by function(rows, their column names)."""
+        return self
+
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
         """About `count` rows for a validation set in the spirit of this objective."""
         return np.sort(random_rows(data, count, rng))
+
+    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, np.ndarray]:
+        """Those rows, and training weights that are zero at them, which takes them out without copying X."""
+        index, weight = self.rows_to_hold_out(data, count, rng), np.array(data.weight, float)
+        weight[index] = 0
+        return data.subset(index), weight
 
     @abc.abstractmethod
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> Loss:
@@ -96,15 +167,11 @@ class Objective(Module):
     @entry_point
     def __call__(self, model: Ridge, X: Any, y: Any, sample_weight: Any = None) -> Array:
         self.check_arguments(model, X)
-        value = deliver(_evaluate(self.bind(model, *Data.checked(X, y, sample_weight)), model))
+        loss = self.bind(model := to_numpy(model), *Data.checked(X, y, sample_weight))
+        value = deliver(loss.run(type(loss).__call__, model))
         if not transforming() and not np.isfinite(value):
             raise SolverError(
                 f"{type(self).__name__} is not finite at lam={model.lam}: K + λI is singular or indefinite to working "
                 "precision, or a fold leaves too few rows to fit the mean. Raise lam, or check the kernel."
             )
         return value
-
-
-@jax.jit
-def _evaluate(loss: Loss, model: Ridge) -> Array:
-    return loss(model)

@@ -1,19 +1,19 @@
 """Cross-validation from one factorisation."""
 
 import itertools
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, concrete, xp
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
 from kernax.parameters import replace
-from kernax.precision import Array, concrete
-from kernax.solvers.base import Folds
-from kernax.solvers.problem import Data
+from kernax.solvers.base import Folds, HeldOut, Job
+from kernax.solvers.dual.validation import Derivatives, linearise_folds
+from kernax.solvers.rows import Data
 
 
 class CrossValidationLoss(ValidationLoss):
@@ -21,32 +21,41 @@ class CrossValidationLoss(ValidationLoss):
 
     folds: Folds = None
 
-    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
-        solver, problem = self.posed(model)
-        residual, variance, left_out = solver.held_out(problem, self.folds)
-        return residual, variance + left_out
+    job: ClassVar[Job] = "held_out"
+
+    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
+        solver, problem = self.at(model)
+        return solver.held_out(problem, self.folds)
+
+    def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
+        return linearise_folds(*self.at(model), self.folds)
 
 
-def generalise(residual: Array, variance: Array, weight: Array) -> tuple[Array, Array]:
+def generalise(held_out: HeldOut, weight: Array) -> HeldOut:
     """Turn leave-one-out residuals and variances into GCV's, by giving every row the mean leverage."""
-    used = weight > 0
-    precision = 1 / (variance * jnp.where(used, weight, 1).astype(variance.dtype))
-    ratio = precision / jnp.mean(precision, where=used)
-    return residual * ratio[:, None], variance * ratio
+    precision = 1 / (held_out.variance * xp.where(weight > 0, weight, 1).astype(held_out.variance.dtype))
+    ratio = precision / xp.mean(precision, where=weight > 0)
+    return held_out._replace(residual=held_out.residual * ratio[:, None], variance=held_out.variance * ratio)
 
 
 class GeneralisedLoss(CrossValidationLoss):
     """`GCV` bound to data."""
 
-    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
-        solver, problem = self.posed(model)
-        residual, variance, left_out = solver.held_out(problem, None)
-        residual, variance = generalise(residual, variance, problem.data.weight)
-        return residual, variance + left_out
+    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
+        return generalise(super().held_out(model), model.working(self.scored).weight)
 
+    def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
+        (plain, derivatives), weight = super().linearised(model), model.working(self.scored).weight
+        ratio = (general := generalise(plain, weight)).variance / plain.variance
 
-def _pose(model: Ridge, data: Data, score: Score, output_shape: tuple[int, ...]) -> tuple[Any, Any, Scorer]:
-    return *model.pose(data, "held_out"), Scorer.of(score, data, output_shape)
+        def chained(slopes: HeldOut, mixture: Array) -> tuple[Array, Array]:
+            d_ratio = xp.sum(slopes.residual * plain.residual, axis=1) + slopes.variance * plain.variance
+            d_ratio = d_ratio - xp.mean(d_ratio * ratio, where=weight > 0)
+            d_variance = ratio * (slopes.variance - d_ratio / plain.variance) * (weight > 0)
+            gradient, jacobian = derivatives(HeldOut(slopes.residual * ratio[:, None], d_variance), mixture)
+            return gradient, jacobian * ratio[:, None]
+
+        return general, chained
 
 
 class LeaveOneOut(Objective):
@@ -63,7 +72,7 @@ class LeaveOneOut(Objective):
     score: Score = score_field()
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
-        return CrossValidationLoss(*_pose(model, data, self.score, output_shape))
+        return CrossValidationLoss.of(model, data, Scorer.of(self.score, data, output_shape))
 
 
 class GCV(Objective):
@@ -78,7 +87,7 @@ class GCV(Objective):
     score: Score = score_field()
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> GeneralisedLoss:
-        return GeneralisedLoss(*_pose(model, data, self.score, output_shape))
+        return GeneralisedLoss.of(model, data, Scorer.of(self.score, data, output_shape))
 
 
 class KFold(Objective):
@@ -113,10 +122,18 @@ class KFold(Objective):
         folds = self.folds(data, output_shape)
         if len(folds) < 2:
             raise ValueError("KFold needs at least two folds, but these groups or this splitter give one.")
-        return CrossValidationLoss(*_pose(model, data, self.score, output_shape), _stacked(folds))
+        return CrossValidationLoss.of(model, data, Scorer.of(self.score, data, output_shape), _stacked(folds))
 
     def subset(self, index: np.ndarray) -> "KFold":
         return self if self.groups is None else replace(self, groups=tuple(self.groups[row] for row in index))
+
+    def with_fixed_folds(self, y: np.ndarray) -> "KFold":
+        if self.groups is None and not self._is_splitter:
+            return self
+        labels = np.empty(len(y), int)
+        for label, fold in enumerate(self.folds(*Data.checked(np.zeros(len(y)), y, None))):
+            labels[fold] = label
+        return KFold(groups=tuple(labels), score=self.score)
 
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
         if self.groups is None and not self._is_splitter:

@@ -1,17 +1,19 @@
 """A user's function as an objective."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from kernax.arrays import Array
 from kernax.model import Ridge
 from kernax.objectives.base import Loss, Objective
 from kernax.parameters import replace
-from kernax.precision import Array, full_precision, widest
-from kernax.solvers.problem import Data
+from kernax.precision import full_precision, widest
+from kernax.solvers.base import Job
+from kernax.solvers.rows import Data
 
 
 class CustomLoss(Loss):
@@ -20,6 +22,8 @@ class CustomLoss(Loss):
     function: Callable
     arguments: tuple[Array, Array]
     options: dict[str, Array]
+
+    job: ClassVar[Job] = "evidence"
 
     def __call__(self, model: Ridge) -> Array:
         with full_precision():
@@ -31,8 +35,8 @@ class CustomLoss(Loss):
     def calibrated_scale(self, model: Ridge) -> Array:
         # A function that ignores `scale` scores predictions only, and the most likely scale is set in its place.
         ignored = jnp.all(jax.grad(lambda scale: self(replace(model, scale=scale)))(model.scale) == 0)
-        solver, problem = self.posed(model)
-        return jnp.where(ignored, solver.evidence(problem)[0] / jnp.sum(problem.data.weight > 0), jnp.nan)
+        solver, problem = self.at(model)
+        return jnp.where(ignored, solver.evidence(problem).quadratic / jnp.sum(problem.data.weight > 0), jnp.nan)
 
 
 class Custom(Objective):
@@ -42,6 +46,8 @@ class Custom(Objective):
     weighted: bool = eqx.field(static=True)
     flat_inputs: bool = eqx.field(static=True)
 
+    takes_subsets: ClassVar[bool] = False
+
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
@@ -50,4 +56,4 @@ class Custom(Objective):
         X, y, weight = (array.astype(widest()) for array in (data.X, data.y, data.weight))
         arguments = X[:, 0] if self.flat_inputs else X, y.reshape(len(y), *output_shape)
         options = {"sample_weight": weight} if self.weighted else {}
-        return CustomLoss(*model.pose(data, "evidence"), self.function, arguments, options)
+        return CustomLoss.of(model, data, self.function, arguments, options).for_xla()

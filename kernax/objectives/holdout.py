@@ -1,19 +1,22 @@
 """Error on a validation set."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
+import numpy as np
 
+from kernax.arrays import xp
 from kernax.checks import as_inputs, column_names, require_same_columns
 from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
-from kernax.parameters import replace
-from kernax.precision import Array, to_numpy
-from kernax.solvers import Nystrom
-from kernax.solvers.problem import Data
+from kernax.precision import to_numpy
+from kernax.solvers.base import HeldOut, Job
+from kernax.solvers.dual.validation import Derivatives, linearise_holdout
+from kernax.solvers.rows import Data
 
 
 class HoldoutLoss(ValidationLoss):
@@ -21,22 +24,31 @@ class HoldoutLoss(ValidationLoss):
 
     validation: Data
 
+    job: ClassVar[Job] = "fit"
+
     @property
     def scored(self) -> Data:
         return self.validation
 
-    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
-        solver, problem = self.posed(model)
+    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
+        (solver, problem), (Z, y, weight) = self.at(model), model.working(self.validation)
         # Calibrating `scale` needs variances, even for a model whose fits will give none.
-        solver = replace(solver, variances=True) if isinstance(solver, Nystrom) else solver
-        posterior, cache, _ = solver.fit(problem)
-        Z, weight = self.validation.X, self.validation.weight
-        residual = self.validation.y.astype(problem.dtype) - map_rows(posterior.mean, Z, Z.dtype)
+        posterior, cache, _ = solver.with_variances().fit(problem)
         if not with_variance:
-            return residual, jnp.ones(len(Z), problem.dtype)
-        cache = posterior.build_cache() if cache is None else cache
-        noise = (model.lam / jnp.where(weight > 0, weight, 1)).astype(problem.dtype)
-        return residual, map_rows(lambda rows: posterior.variance(cache, rows), Z, Z.dtype) + noise
+            return HeldOut(
+                y.astype(problem.dtype) - map_rows(posterior.mean, Z, Z.dtype), xp.ones(len(Z), problem.dtype)
+            )
+        moments = map_rows(partial(posterior.moments, posterior.build_cache() if cache is None else cache), Z, Z.dtype)
+        noise = (model.lam / xp.where(weight > 0, weight, 1)).astype(problem.dtype)
+        return HeldOut(y.astype(problem.dtype) - moments[:, :-1], moments[:, -1] + noise)
+
+    @property
+    def expands(self) -> bool:
+        return super().expands and not self.scorer.has_variance
+
+    def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
+        residual, derivatives = linearise_holdout(*self.at(model), model.working(self.validation))
+        return HeldOut(residual, xp.ones(len(residual), residual.dtype)), derivatives
 
 
 class Holdout(Objective):
@@ -56,14 +68,20 @@ class Holdout(Objective):
     """
 
     validation: Data
-    scorer: Scorer
+    output_shape: tuple[int, ...] = eqx.field(static=True)
     column_names: tuple[str, ...] | None = eqx.field(static=True)
     score: Score = score_field()
 
     def __init__(self, X_val: Any, y_val: Any, sample_weight: Any = None, score: Score = "squared_error"):
-        self.validation, output_shape = to_numpy(Data.checked(X_val, y_val, sample_weight, "_val"))
-        self.column_names = column_names(X_val)
-        self.scorer, self.score = Scorer.of(score, self.validation, output_shape), score
+        validation, self.output_shape = Data.checked(X_val, y_val, sample_weight, "_val")
+        self.validation = Data(*(array.copy() for array in to_numpy(validation)))
+        self.column_names, self.score = column_names(X_val), score
+
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], tuple]) -> "Holdout":
+        return Holdout(*function(self.validation, self.column_names), self.score)
+
+    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, np.ndarray]:
+        return self.validation, data.weight
 
     def check_arguments(self, model: Any, X: Any) -> None:
         super().check_arguments(model, X)
@@ -73,4 +91,5 @@ class Holdout(Objective):
         as_inputs(self.validation.X, "X_val", data.X.shape[1])
         if self.validation.y.shape[1] != data.y.shape[1]:
             raise ValueError(f"y_val has {self.validation.y.shape[1]} outputs, but y has {data.y.shape[1]}.")
-        return HoldoutLoss(*model.pose(data, "fit"), self.scorer, self.validation.padded())
+        scorer = Scorer.of(self.score, self.validation, self.output_shape)
+        return HoldoutLoss.of(model, data, scorer, self.validation.padded())

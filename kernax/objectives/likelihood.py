@@ -1,34 +1,41 @@
 """The marginal likelihood."""
 
-import jax.numpy as jnp
+from typing import ClassVar
+
 import numpy as np
 
+from kernax.arrays import Array, xp
 from kernax.model import Ridge
-from kernax.objectives.base import Loss, Objective
-from kernax.precision import Array
-from kernax.solvers.dual.solver import DualSolver
-from kernax.solvers.problem import Data
+from kernax.objectives.base import Expansion, Loss, Objective
+from kernax.solvers.base import Evidence, Job
+from kernax.solvers.dual.evidence import expand_evidence
+from kernax.solvers.rows import Data
 
 
 def negative_log_likelihood(quadratic: Array, logdet: Array, rows: Array, scale: Array) -> Array:
     """−log p(y) for each output, from rᵀA⁻¹r, log det A and the number of rows with positive weight."""
     scale = scale.astype(quadratic.dtype)
-    return (quadratic / scale + logdet + rows.astype(quadratic.dtype) * jnp.log(2 * np.pi * scale)) / 2
+    return (quadratic / scale + logdet + rows.astype(quadratic.dtype) * xp.log(2 * np.pi * scale)) / 2
 
 
 class LikelihoodLoss(Loss):
     """`MarginalLikelihood` bound to data."""
 
-    def __call__(self, model: Ridge) -> Array:
-        solver, problem = self.posed(model)
-        return self._total(model, *solver.evidence(problem))
+    job: ClassVar[Job] = "evidence"
 
-    def with_curvature(self, model: Ridge) -> tuple[Array, Array]:
-        """The loss, and an approximate Hessian in the kernel's leaves and λ. For dual solvers."""
-        solver, problem = self.posed(model)
-        assert isinstance(solver, DualSolver)
-        quadratic, logdet, curvature = solver.evidence_with_curvature(problem, model.scale.astype(problem.dtype))
-        return self._total(model, quadratic, logdet), curvature
+    def __call__(self, model: Ridge) -> Array:
+        solver, problem = self.at(model)
+        return self._total(model, solver.evidence(problem))
+
+    @property
+    def expands(self) -> bool:
+        return self.solver.factors_kernel
+
+    def expand(self, model: Ridge) -> Expansion:
+        halves = xp.full(self.problem.data.y.shape[1], 0.5, self.problem.dtype)
+        slopes = Evidence(halves / model.scale.astype(halves.dtype), halves.sum())
+        terms, gradient, curvature = expand_evidence(*self.at(model), slopes)
+        return Expansion(self._total(model, terms), gradient, curvature)
 
     @property
     def has_natural_units(self) -> bool:
@@ -40,8 +47,8 @@ class LikelihoodLoss(Loss):
     def tolerance_factor(self) -> float:
         return float(np.clip(self.problem.data.y.size / 512, 0.1, max(1.0, self.problem.data.y.size / 4096)))
 
-    def _total(self, model: Ridge, quadratic: Array, logdet: Array) -> Array:
-        return jnp.sum(negative_log_likelihood(quadratic, logdet, jnp.sum(self.problem.data.weight > 0), model.scale))
+    def _total(self, model: Ridge, terms: Evidence) -> Array:
+        return xp.sum(negative_log_likelihood(*terms, xp.sum(self.problem.data.weight > 0), model.scale))
 
 
 class MarginalLikelihood(Objective):
@@ -55,9 +62,7 @@ class MarginalLikelihood(Objective):
         1.2655
     """
 
-    @property
-    def judges_scale(self) -> bool:
-        return True
+    is_likelihood: ClassVar[bool] = True
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> LikelihoodLoss:
-        return LikelihoodLoss(*model.pose(data, "evidence"))
+        return LikelihoodLoss.of(model, data)

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, dot, transforming
 from kernax.checks import as_numbers
 from kernax.model import Ridge
 from kernax.objectives.cross_validation import generalise
 from kernax.objectives.likelihood import negative_log_likelihood
 from kernax.objectives.scoring import weighted_mean
 from kernax.parameters import replace
-from kernax.precision import Array, dot, entry_point, to_numpy, transforming
+from kernax.precision import entry_point, to_numpy
 from kernax.solvers import Eigen, SolverError
-from kernax.solvers.base import NOT_FINITE
+from kernax.solvers.base import NOT_FINITE, HeldOut
 from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.eigen import EigenFactor
-from kernax.solvers.folds import solve_folds
-from kernax.solvers.problem import Data, Problem
+from kernax.solvers.folds import fold_covariances
+from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Data
 
 _DEFAULT_COUNT = 64
 
@@ -76,7 +78,7 @@ def lam_path(model: Ridge, X: Any, y: Any, lams: Any = None, sample_weight: Any 
         raise ValueError("lam_path takes concrete arrays. Under jit, grad or vmap, call the objectives themselves.")
     lams = None if lams is None else _as_lams(lams)
     data, output_shape = Data.checked(X, y, sample_weight)
-    _, problem = replace(model, solver=Eigen()).pose(data, "held_out")
+    problem = Eigen().lay_out(replace(model, solver=Eigen()).plan(data, "held_out")[1], "held_out", host=False)
     factor, Y, H = _decompose(problem)
     values = np.asarray(factor.values)
     if not np.isfinite(values).all():
@@ -127,12 +129,12 @@ def _losses(factor: EigenFactor, squares: Array, Y: Array, H: Array, weight: Arr
     used = jnp.where(active, weight, 1)
     fitted = detrend(Y, H, factor.solve(jnp.hstack([Y, H])), unexplained)
     basis, left = fitted.solved_basis, dot(fitted.solved_basis, fitted.inverse_gram)
-    residual, variance = solve_folds(None, dot(squares, factor.inverse_values), left, basis, fitted.alpha, active)
-    residual, variance = residual / jnp.sqrt(used)[:, None], variance / used
+    variance = fold_covariances(None, dot(squares, factor.inverse_values), left, basis, active)
+    held_out = HeldOut(fitted.alpha * (variance / jnp.sqrt(used))[:, None], variance / used)
     quadratic = jnp.sum((Y - dot(H, fitted.beta)) * fitted.alpha, axis=0)
     losses = (
-        weighted_mean(residual**2, weight),
-        weighted_mean(generalise(residual, variance, weight)[0] ** 2, weight),
+        weighted_mean(held_out.residual**2, weight),
+        weighted_mean(generalise(held_out, weight).residual ** 2, weight),
         negative_log_likelihood(quadratic, factor.logdet() - jnp.sum(jnp.log(used)), active.sum(), scale),
     )
     # The fit is K B⁺ y, plus the trend's fit to what that leaves: (I − K B⁺) H G⁻¹ (B⁺H)ᵀ y.

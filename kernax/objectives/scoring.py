@@ -5,14 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, concrete, dot, xp
 from kernax.model import Ridge
-from kernax.objectives.base import Loss
+from kernax.objectives.base import Expansion, Loss
 from kernax.parameters import Module
-from kernax.precision import Array, concrete, full_precision
-from kernax.solvers.problem import Data
+from kernax.precision import full_precision
+from kernax.solvers.base import HeldOut
+from kernax.solvers.dual.evidence import strongest
+from kernax.solvers.dual.validation import Derivatives
+from kernax.solvers.rows import Data
 
 Score = str | Callable[[Array, Array], Array]
 
@@ -45,18 +48,21 @@ class Scorer(Module):
         equal = (weight := concrete(data.weight)) is not None and np.ptp(weight) == 0
         return Scorer(score, (len(data.y), *output_shape), not equal)
 
+    @property
+    def has_variance(self) -> bool:
+        """Whether the score depends on the variances."""
+        return self.score == "log_density"
+
     def __call__(self, scored: Data, residual: Array, variance: Array) -> Array:
         weight = scored.weight.astype(residual.dtype)
         if not callable(self.score):
             squared = residual**2
-            losses = (
-                squared if self.score == "squared_error" else (squared / variance + jnp.log(2 * np.pi * variance)) / 2
-            )
+            losses = (squared / variance + xp.log(2 * np.pi * variance)) / 2 if self.has_variance else squared
             return weighted_mean(losses, weight).mean()
         rows = self.shape[0]
         targets = scored.y[:rows].astype(residual.dtype)
         with full_precision():
-            losses = jnp.asarray(
+            losses = xp.asarray(
                 self.score((targets - residual[:rows]).reshape(self.shape), targets.reshape(self.shape))
             )
         if losses.shape[:1] == (rows,):
@@ -71,7 +77,7 @@ class Scorer(Module):
 
 def weighted_mean(columns: Array, weight: Array) -> Array:
     """The mean of each column of (N, t), to which rows of weight zero add nothing."""
-    return jnp.sum(jnp.where(weight[:, None] > 0, columns, 0) * weight[:, None], axis=0) / jnp.sum(weight)
+    return xp.sum(xp.where(weight[:, None] > 0, columns, 0) * weight[:, None], axis=0) / xp.sum(weight)
 
 
 class ValidationLoss(Loss):
@@ -85,18 +91,46 @@ class ValidationLoss(Loss):
         return self.problem.data
 
     @abc.abstractmethod
-    def residuals(self, model: Ridge, with_variance: bool) -> tuple[Array, Array]:
-        """Target less prediction (N, t), and its variance at scale 1 (N,), noise included."""
+    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
+        """The residuals of the scored rows. Their variances may be left at 1 unless `with_variance`."""
+
+    @abc.abstractmethod
+    def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
+        """`held_out`, with its derivatives."""
+
+    def _variances(self, model: Ridge, held_out: HeldOut) -> Array:
+        scale = xp.atleast_2d(model.scale).astype(held_out.residual.dtype)
+        return (held_out.variance + held_out.unexplained)[:, None] * scale
 
     def __call__(self, model: Ridge) -> Array:
-        residual, variance = self.residuals(model, self.scorer.score == "log_density")
-        return self.scorer(
-            self.scored, residual, variance[:, None] * jnp.atleast_2d(model.scale).astype(residual.dtype)
-        )
+        held_out = self.held_out(model, self.scorer.has_variance)
+        return self.scorer(self.scored, held_out.residual, self._variances(model, held_out))
+
+    @property
+    def expands(self) -> bool:
+        return self.solver.factors_kernel and self.has_natural_units
+
+    def expand(self, model: Ridge) -> Expansion:
+        """The curvature is Gauss-Newton's, JᵀWJ, for the Jacobian J of the residuals and the score's weights W."""
+        held_out, derivatives = self.linearised(model)
+        residual, variance, weight = held_out.residual, self._variances(model, held_out), self.scored.weight
+        share = (weight / weight.sum() / residual.shape[1]).astype(residual.dtype)[:, None] * xp.ones_like(residual)
+        stiffness = share / variance if self.scorer.has_variance else 2 * share
+        d_variance = xp.sum(share - stiffness * residual**2, axis=1) / (2 * held_out.variance)
+        mixture = strongest(xp.sum(stiffness * residual**2, axis=0))
+        gradient, J = derivatives(HeldOut(stiffness * residual, d_variance * self.scorer.has_variance), mixture)
+        # J misses the change of each row's variance, which moves its residual in proportion. On average that is the
+        # part of J along the residuals, which is also the slope of the log variances.
+        mixed, stiffness = dot(residual, mixture), stiffness[:, xp.argmax(mixture), None]
+        along = xp.nan_to_num(dot(mixed, stiffness * J) / dot(mixed, stiffness[:, 0] * mixed))
+        J = J - xp.outer(mixed, along)
+        curvature = dot(J.T, stiffness * J) + xp.outer(along, along) * self.scorer.has_variance / 2
+        return Expansion(self.scorer(self.scored, residual, variance), gradient, curvature)
 
     def calibrated_scale(self, model: Ridge) -> Array:
-        residual, variance = self.residuals(model, True)
-        return weighted_mean(residual**2 / variance[:, None], (self.scored.weight > 0).astype(residual.dtype))
+        residual, variance, unexplained = self.held_out(model)
+        used = (self.scored.weight > 0).astype(residual.dtype)
+        return weighted_mean(residual**2 / (variance + unexplained)[:, None], used)
 
     @property
     def has_natural_units(self) -> bool:
@@ -104,7 +138,7 @@ class ValidationLoss(Loss):
 
     def in_nats(self, value: float, reference: float) -> tuple[float, float]:
         terms = float(np.count_nonzero(np.asarray(self.scored.weight)))
-        if self.scorer.score == "log_density":
+        if self.scorer.has_variance:
             return terms * value, terms
         if self.scorer.score == "squared_error":
             value = max(value, np.finfo(float).tiny ** 0.5)

@@ -1,5 +1,6 @@
 """From a JSON tree back to objects. The tree is untrusted: its names are only ever keys of tables given here."""
 
+import dataclasses
 import inspect
 import pkgutil
 import re
@@ -7,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kernax.kernels import After
 from kernax.saving.encode import declared_fields
-from kernax.saving.table import SPARSE, class_named
-from kernax.solvers.dual.posterior import DualPosterior
+from kernax.saving.records import RECORDS, SPARSE, Record, class_named
 
 
 class Decoder:
@@ -49,7 +48,7 @@ class Decoder:
             case {"custom": str(name)}:
                 return self.custom[name]
             case {"class": str(name), "fields": dict(fields)}:
-                return self._record(class_named(name), fields)
+                return self._record(class_named(name), fields, RECORDS[name])
             case {"class": {"custom": str(name)}, "fields": dict(fields)}:
                 if not isinstance(self.custom[name], type):
                     raise ValueError(f"{name!r} is a class in the file, but not in custom=")
@@ -65,18 +64,24 @@ class Decoder:
         array = np.fromiter(self.decode(node["items"]), object).reshape(node["shape"])
         return array.astype(str) if node["text"] else array
 
-    def _record(self, cls: type, nodes: dict[str, Any]) -> Any:
-        _check_fields(cls, list(nodes))
+    def _record(self, cls: type, nodes: dict[str, Any], record: Record | None = None) -> Any:
+        paths = {} if record is None else record.paths()
+        _check_fields(cls, list(nodes), declared_fields(cls) if record is None or record.is_open else list(paths))
         fields = {name: self.decode(node) for name, node in nodes.items()}
-        if cls is After:
-            return After(fields["kernel"], fields["function"])
+        if record is not None and record.build is not None:
+            return record.build(**fields)
+        fields = {paths.get(name, name): value for name, value in fields.items()}
         if issubclass(cls, tuple):
             return cls(**fields)
         # Past the constructor, which may take other arguments, and which would refuse a batch of models.
         instance: Any = object.__new__(cls)
-        for name, value in fields.items():
+        # What a record leaves out, such as a factor or a mesh, has its default.
+        defaults = (
+            {field.name: field.default for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+        )
+        for name, value in (defaults | fields).items():
             object.__setattr__(instance, name, value)
-        return instance.retiled() if cls is DualPosterior else instance
+        return instance
 
 
 def _random_state(state: tuple) -> np.random.RandomState:
@@ -94,8 +99,7 @@ def _dtype(code: str) -> np.dtype:
     return np.dtype(code)
 
 
-def _check_fields(cls: type, names: list[str]) -> None:
-    expected = declared_fields(cls)
+def _check_fields(cls: type, names: list[str], expected: list[str] | None) -> None:
     if expected is not None and set(names) != set(expected):
         raise ValueError(f"its {cls.__name__} has the fields {names}, but the class has {expected}")
     if expected is None:

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from xxhash import xxh3_128
 
-from kernax.kernels import After
-from kernax.saving.table import DROPPED, SPARSE, name_of
+from kernax.saving.records import RECORDS, SPARSE, name_of
 
 # Equal arrays of at least this size, such as a matrix that both a model and its posterior hold, are stored once.
 _SHARED_BYTES = 1 << 12
@@ -20,9 +19,6 @@ _SHARED_BYTES = 1 << 12
 
 def declared_fields(cls: type) -> list[str] | None:
     """The saved fields of a dataclass or named tuple; None for any other class, whose attributes are saved."""
-    if cls is After:
-        # Its own fields hold a pytree definition, which only its constructor can make.
-        return ["kernel", "function"]
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
     return list(cls._fields) if issubclass(cls, tuple) and hasattr(cls, "_fields") else None
@@ -111,12 +107,11 @@ class Encoder:
         cls, name = type(value), name_of(type(value))
         if name is None and cls.__module__.partition(".")[0] == "kernax":
             raise ValueError(f"Cannot save {path}: {cls.__name__} is not part of the saved format.")
-        names = declared_fields(cls)
-        fields = dict(vars(value)) if names is None else {field: getattr(value, field) for field in names}
         if name is not None:
-            # scikit-learn keeps its own passing state, such as metadata requests, in private attributes.
-            fields = {field: item for field, item in fields.items() if not field.startswith("_")}
-            fields |= dict.fromkeys(fields.keys() & DROPPED)
+            fields = RECORDS[name].read(value)
+        else:
+            names = declared_fields(cls)
+            fields = dict(vars(value)) if names is None else {field: getattr(value, field) for field in names}
         return {
             "class": name or {"custom": self._name(cls)},
             "fields": {field: self.encode(item, f"{path}.{field}") for field, item in fields.items()},

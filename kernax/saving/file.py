@@ -12,11 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from xxhash import xxh3_128
 
-from kernax.precision import transforming
+from kernax.arrays import transforming
+from kernax.saving import version_1
 from kernax.saving.decode import Decoder
 from kernax.saving.encode import Encoder, fingerprint
 
-VERSION = 1
+VERSION = 2
 
 # What a tree that no kernax wrote can raise while it is read.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -69,11 +70,12 @@ def load(path: str | os.PathLike, custom: Any = None) -> Any:
     """
     supplied = Encoder(custom)
     supplied.encode([item for _, item in supplied.supplied], "custom")
-    arrays = _read(Path(path))
+    arrays, version = _read(Path(path))
     try:
         tree = json.loads(arrays["tree"].tobytes())
         if not (missing := [name for name in tree["custom"] if name not in supplied.custom]):
-            return Decoder(arrays, supplied.custom).decode(tree["root"])
+            root = version_1.upgrade(tree["root"], arrays) if version == "1" else tree["root"]
+            return Decoder(arrays, supplied.custom).decode(root)
     except _MALFORMED as error:
         raise FileFormatError(f"{path} cannot be loaded: {error} ({type(error).__name__}).") from error
     raise ValueError(
@@ -102,7 +104,7 @@ def _write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) 
         draft.replace(path)
 
 
-def _read(path: Path) -> dict[str, np.ndarray]:
+def _read(path: Path) -> tuple[dict[str, np.ndarray], str]:
     # Opening it here gives the usual errors for a missing file, a folder or a lack of permission.
     path.open("rb").close()
     try:
@@ -114,14 +116,14 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         raise FileFormatError(f"{path} is truncated, damaged or not a kernax file: {error}") from error
     if metadata.get("xxh3") != checksum(arrays):
         raise FileFormatError(f"{path} is damaged: its contents do not match its checksum.")
-    return arrays
+    return arrays, metadata["version"]
 
 
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != "kernax":
         raise FileFormatError(f"{path} is a safetensors file, but not one written by kernax.save.")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in map(str, range(1, VERSION + 1)):
         raise FileFormatError(
-            f"{path} has format version {version!r}, and this kernax reads version {VERSION}. "
+            f"{path} has format version {version!r}, and this kernax reads versions 1 to {VERSION}. "
             "A newer file needs a newer kernax."
         )

@@ -2,17 +2,18 @@
 
 import abc
 import math
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from kernax.arrays import Array, transforming, xp
 from kernax.device import require_memory
 from kernax.kernels import Kernel
 from kernax.parameters import Module
-from kernax.precision import Array
-from kernax.solvers.problem import Data, Problem
+from kernax.solvers.problem import Problem
 
 Job = Literal["fit", "evidence", "held_out"]
 
@@ -28,12 +29,19 @@ class SolverError(ValueError):
 
 def residual_limit(dtype: Any) -> float:
     """The relative residual past which a direct solve counts as failed: 7e-4 in float64, 4e-2 in float32."""
-    return float(jnp.finfo(dtype).eps) ** 0.2
+    return float(xp.finfo(dtype).eps) ** 0.2
+
+
+def cheaper_than_exact(basis: float, rows: int) -> bool:
+    """A pass over m basis functions costs about 8nm² with its gradient, against n³."""
+    return 8 * basis**2 < rows**2
 
 
 def nan_unless(ok: Array, tree: Any) -> Any:
     """Poison a failed result and its derivatives."""
-    return jax.tree.map(lambda leaf: leaf * jnp.where(ok, 1, jnp.nan).astype(leaf.dtype), tree)
+    if not transforming() and ok:
+        return tree
+    return jax.tree.map(lambda leaf: leaf * xp.where(ok, 1, xp.nan).astype(leaf.dtype), tree)
 
 
 class Report(Module):
@@ -82,61 +90,103 @@ class Posterior(Module):
         return False
 
     @abc.abstractmethod
+    def host_predicts(self, rows: int) -> bool:
+        """Whether the host should compute the means at so many rows."""
+
+    def host_gives_variances(self, cache: Any) -> bool:
+        """Whether the host should compute the variances, from this cache or else from a new one."""
+        return False
+
+    def laid_out(self, cache: Any = None) -> "Posterior":
+        """This posterior, padded as the present engine, or else its `cache`, needs it."""
+        return self
+
+    @abc.abstractmethod
     def mean(self, Z: Array) -> Array:
         """Predictions, (m, t)."""
 
     @abc.abstractmethod
-    def variance(self, cache: Any, Z: Array) -> Array:
-        """The function's variance, (m,)."""
-
     def moments(self, cache: Any, Z: Array) -> Array:
-        """`mean` with `variance` as a last column, (m, t + 1), for which one pass over k(Z, X) may do."""
-        return jnp.column_stack([self.mean(Z), self.variance(cache, Z)])
+        """`mean` with the function's variance as a last column, (m, t + 1), from one pass over k(Z, X)."""
 
     @abc.abstractmethod
     def covariance(self, cache: Any, Z: Array) -> Array:
-        """The function's covariance, (m, m), for Z padded to whole tiles."""
+        """The function's covariance, (m, m), for Z laid out for the engine."""
 
     @abc.abstractmethod
     def build_cache(self) -> Any:
         """The cache, made again."""
 
     @abc.abstractmethod
-    def coefficients(self, rows: int) -> Array:
-        """The dual coefficients α, (rows, t), for a fit to `rows` rows."""
+    def coefficients(self) -> Array:
+        """The dual coefficients α, (n, t)."""
+
+    def trimmed(self, rows: int) -> "Posterior":
+        """Without the padding of a fit to `rows` rows."""
+        return self
 
     def quadratic(self, y: Array) -> Array:
         """rᵀ(K + λ / weight)⁻¹r for each output, (t,), where r is the training y (n, t) less its fitted trend."""
         # α is orthogonal to the trend, so the trend need not be taken off y.
-        return (self.coefficients(len(y)) * y).sum(axis=0)
+        return (self.coefficients() * y).sum(axis=0)
 
     def weights(self) -> Array:
         """The weights of the features, (m, t)."""
         raise AttributeError("Only a fit by the Primal solver has feature weights; this one has `coef`.")
 
 
-Solution = tuple[Posterior, Any, Report]
+class Solution(NamedTuple):
+    """A fit. Its cache is None where that is built on demand."""
+
+    posterior: Posterior
+    cache: Any
+    report: Report
+
+
+class Evidence(NamedTuple):
+    """rᵀA⁻¹r for each output (t,), and log det A, where A = K + λ / weight and r is y less its fitted trend."""
+
+    quadratic: Array
+    logdet: Array
+
+
+class HeldOut(NamedTuple):
+    """Predictions of rows by fits that did not see them, at scale 1.
+
+    Attributes:
+        residual: (N, t), the target less the prediction.
+        variance: (N,), noise included.
+        unexplained: The further variance that an approximate kernel leaves out, which is not leverage.
+    """
+
+    residual: Array
+    variance: Array
+    unexplained: Array = np.zeros((), np.float32)
 
 
 class Solver(Module):
-    """A way to solve a `Problem`.
+    """A way to solve a `Problem`. It states what it can do and at what cost, and `planner` does the choosing.
 
-    Callers `select` a solver for a job, let it `lay_out` the data, and then call the job's method.
-    Under a transform a failure gives NaN. On concrete arrays `fit` recovers or raises `SolverError`.
+    A job's method takes a problem that `lay_out` has prepared, and runs in that problem's engine. A failure gives NaN.
     """
 
-    # False where `evidence` is a random estimate.
-    exact_evidence: ClassVar[bool] = True
+    # Whether it stops at a tolerance. Its `evidence` is then a random estimate, and its variances are slow.
+    iterates: ClassVar[bool] = False
+
+    # Whether it factors the n × n system, which limits how small λ can be and gives derivatives in closed form.
+    factors_kernel: ClassVar[bool] = False
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         """m, for a solver whose work is n·m²; infinite for one that works with the n × n system."""
         return math.inf
 
-    def select(self, problem: Problem, job: Job) -> "Solver":
-        """The solver that will do the job, having refused a problem that would not fit in memory."""
-        name = f"{type(self).__name__} on {len(problem.data.X):,} rows"
-        require_memory(self.memory_needed(problem, job), name, self.remedy())
-        return self
+    def cost(self, problem: Problem, job: Job) -> float:
+        """The job's time, in operations of a matrix product. Infinite keeps the planner from trying it first."""
+        return math.inf
+
+    def resolves_singular(self, problem: Problem) -> bool:
+        """Whether it can solve this problem, in reasonable time, even if K + λI is singular."""
+        return False
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         """Bytes that the job allocates at its peak, derivatives included."""
@@ -146,21 +196,44 @@ class Solver(Module):
         """What to do when the job is too large."""
         return "Use solver=ConjugateGradient() for the exact model, or solver=Nystrom(centers) to approximate it."
 
-    def lay_out(self, data: Data) -> Data:
-        """The data as this solver's methods take it."""
-        return data.padded()
+    def plan(self, problem: Problem, job: Job) -> tuple["Solver", ...]:
+        """The solvers to try in turn. It refuses a job that it cannot do, or that would not fit in memory."""
+        name = f"{type(self).__name__} on {len(problem.data.X):,} rows"
+        require_memory(self.memory_needed(problem, job), name, self.remedy())
+        return (self,)
 
-    @abc.abstractmethod
+    def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
+        """The problem as this solver's methods take it: for the host if that suits, unless not `host`."""
+        raise NotImplementedError
+
+    def on_subset(self, rows: int) -> "Solver":
+        """The solver with which to tune on so many of the rows."""
+        return self
+
+    def map_points(self, function: Callable[[Array], Array]) -> "Solver":
+        """This solver, with `function` applied to any inputs that it holds."""
+        return self
+
+    def with_variances(self) -> "Solver":
+        """This solver, with fits that give variances."""
+        return self
+
     def fit(self, problem: Problem) -> Solution:
-        """The posterior, its cache (or None, to build it on demand), and the report."""
+        """One attempt, whose report says whether it succeeded."""
+        raise NotImplementedError
 
-    def evidence(self, problem: Problem) -> tuple[Array, Array]:
-        """rᵀA⁻¹r for each output, (t,), and log det A, where A = K + λ / weight and r is y less its fitted trend."""
-        raise ValueError(f"{type(self).__name__} does not compute the marginal likelihood.")
+    def jitters(self, problem: Problem) -> Iterable[float]:
+        """What to add to λ, in turn, when every solver has failed."""
+        return ()
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
-        """Each row's residual (N, t) and its variance (N,), noise included, from a fit without that row's fold.
+    def failure(self, problem: Problem) -> str:
+        """Why a fit can fail, and what to do."""
+        return NOT_FINITE
 
-        The variance that an approximate kernel leaves out is not leverage, and comes apart, as the third result.
-        """
-        raise ValueError(f"{type(self).__name__} does not cross-validate. Use Holdout, or solver=Cholesky().")
+    def evidence(self, problem: Problem) -> Evidence:
+        """The terms of the marginal likelihood."""
+        raise NotImplementedError
+
+    def held_out(self, problem: Problem, folds: Folds) -> HeldOut:
+        """Each row, as predicted by a fit without its fold."""
+        raise NotImplementedError

@@ -1,18 +1,22 @@
-"""The tiled Cholesky solver."""
+"""The Cholesky solver."""
 
-import jax
+import abc
+from collections.abc import Iterable
+from typing import ClassVar
+
 import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, dot, xp
+from kernax.engine import engine, host_available, on_host, program
 from kernax.linalg import cholesky
+from kernax.linalg.lapack import divide, inverse_from_root, upper_root
 from kernax.linalg.system import System, stores_tiles
-from kernax.linalg.tiles import TileFunction, padded_size, tile_size
-from kernax.parameters import replace
-from kernax.precision import Array, dot, transforming
-from kernax.solvers.base import NOT_FINITE, Job, Solution, SolverError
+from kernax.linalg.tiles import dense, padded_size, tile_side, tile_size
+from kernax.solvers.base import NOT_FINITE, Job, SolverError
 from kernax.solvers.dual.detrending import scaled
-from kernax.solvers.dual.factor import Factor
-from kernax.solvers.dual.solver import DualSolver
+from kernax.solvers.dual.factor import Factor, Inverse
+from kernax.solvers.dual.solver import DirectSolver
 from kernax.solvers.problem import Problem
 
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.
@@ -24,39 +28,70 @@ def least_pivot(rows: Array, dtype: np.dtype) -> Array:
     return 16 * float(np.finfo(dtype).eps) * rows**0.5
 
 
-class CholeskyFactor(Factor):
-    """B = LLᵀ in packed lower tiles."""
+class _Triangle(Factor):
+    """B = LLᵀ, where `pivots` is the diagonal of L."""
 
-    triangular: cholesky.Triangular
-    count: Array
     pivots: Array
     pivots_ok: Array
 
-    def solve(self, R: Array) -> Array:
-        return cholesky.solve_upper(self.triangular, self.count, cholesky.solve_lower(self.triangular, self.count, R))
+    @abc.abstractmethod
+    def whiten(self, R: Array) -> Array:
+        """L⁻¹R."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.pivots)
 
     def quadratic(self, R: Array) -> Array:
-        return jnp.sum(cholesky.solve_lower(self.triangular, self.count, R) ** 2, axis=0)
-
-    def gram(self, R: Array) -> Array:
-        whitened = cholesky.solve_lower(self.triangular, self.count, R)
-        return dot(whitened.T, whitened)
+        return xp.sum(self.whiten(R) ** 2, axis=0)
 
     def logdet(self) -> Array:
-        return 2 * jnp.sum(jnp.log(self.pivots))
-
-    def only_if(self, needed: Array) -> "CholeskyFactor":
-        return replace(self, count=jnp.where(needed, self.count, 0))
-
-    def inverse_tiles(self) -> TileFunction:
-        return cholesky.invert(self.triangular, self.count)
+        return 2 * xp.sum(xp.log(self.pivots))
 
     def sound(self) -> Array:
         return self.pivots_ok
 
 
-class Cholesky(DualSolver):
-    """Solve exactly by a tiled Cholesky factorisation: n³/3 operations and n²/2 numbers of memory.
+class WholeFactor(_Triangle):
+    """Lᵀ, stored whole."""
+
+    upper: Array
+
+    is_whole: ClassVar[bool] = True
+
+    def whiten(self, R: Array) -> Array:
+        return divide(self.upper, R, True)
+
+    def solve(self, R: Array) -> Array:
+        return divide(self.upper, self.whiten(R), False)
+
+    def whole_inverse(self, ok: Array) -> Array:
+        return inverse_from_root(self.upper)
+
+
+class TiledFactor(_Triangle):
+    """L in packed lower tiles, of which `count` rows are in use."""
+
+    triangular: cholesky.Triangular
+    count: Array
+
+    def whiten(self, R: Array) -> Array:
+        return cholesky.solve_lower(self.triangular, self.count, R)
+
+    def solve(self, R: Array) -> Array:
+        return cholesky.solve_upper(self.triangular, self.count, self.whiten(R))
+
+    def inverse(self, ok: Array) -> Inverse:
+        # Depending on `ok` tells XLA that the solves are over, so that it inverts in place and not on a copy.
+        tile, whiten = cholesky.invert(self.triangular, jnp.where(ok, self.count, 0))
+        return Inverse(tile, lambda R: dot((whitened := whiten(R)).T, whitened))
+
+    def whole_inverse(self, ok: Array) -> Array:
+        return dense(self.inverse(ok).tile, self.rows, tile_side(self.rows), self.pivots.dtype)
+
+
+class Cholesky(DirectSolver):
+    """Solve exactly by a Cholesky factorisation: n³/3 operations, and for large n, n²/2 numbers of memory.
 
     Each fit is judged by its pivots and its true residual. If it fails on concrete arrays, the least jitter that works
     is added to λ and shown in `fit.report`.
@@ -67,42 +102,43 @@ class Cholesky(DualSolver):
         'Cholesky'
     """
 
-    def factorise(self, system: System) -> CholeskyFactor:
+    def factorise(self, system: System) -> Factor:
+        def sound(pivots: Array) -> Array:
+            rounding = least_pivot(system.active.sum().astype(system.dtype), system.dtype)
+            return xp.all(pivots**2 > rounding * system.diagonal())
+
+        if on_host() or system.size == len(system.X):
+            upper = upper_root(system.matrix())
+            return WholeFactor(pivots := upper.diagonal().copy(), sound(pivots), upper)
         capacity = len(system.X) // system.size
         triangular, pivots = cholesky.factorise(system.tile, capacity, system.count, system.size, system.dtype)
-        rounding = least_pivot(system.active.sum().astype(system.dtype), system.dtype)
-        return CholeskyFactor(triangular, system.count, pivots, jnp.all(pivots**2 > rounding * system.diagonal()))
+        return TiledFactor(pivots, sound(pivots), triangular, system.count)
+
+    def cost(self, problem: Problem, job: Job) -> float:
+        rows, outputs = problem.data.y.shape
+        return rows**3 / 3 + 4 * rows**2 * outputs
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         rows = padded_size(len(problem.data.X))
-        squares = 3.5 if job == "held_out" else 1 if job == "fit" and stores_tiles(problem.data.X) else 0.5
+        squares = 1 if job == "fit" and stores_tiles(problem.data.X) else 0.5
+        squares = 3.5 if job == "held_out" else 2 if self.suits_host(problem.kernel, problem.data.X) else squares
         return (squares * rows + 3 * tile_size(rows) + 8 * problem.data.y.shape[1]) * rows * problem.dtype.itemsize
 
-    def attempt(self, problem: Problem) -> Solution | None:
-        """The fit without jitter, or None if it is concrete and failed."""
-        solution = super().fit(problem)
-        return solution if transforming() or solution[2].ok else None
-
-    def fit(self, problem: Problem) -> Solution:
-        return self.attempt(problem) or self.fit_with_jitter(problem)
-
-    def fit_with_jitter(self, problem: Problem) -> Solution:
-        """Raise λ by a few roundings of K until the fit succeeds."""
-        typical = float(_mean_diagonal(problem))
+    def jitters(self, problem: Problem) -> Iterable[float]:
+        with engine(host_available()):
+            typical = float(_mean_diagonal(self.lay_out(problem, "fit")))
         if not np.isfinite(typical):
             raise SolverError(NOT_FINITE)
-        for exponent in _JITTER_EXPONENTS:
-            jitter = typical * float(np.finfo(problem.dtype).eps) ** exponent
-            if solution := self.attempt(replace(problem, lam=np.asarray(problem.lam + jitter))):
-                note = f"K + λI is singular to working precision, so {jitter:.2g} was added to λ."
-                return solution[0], solution[1], replace(solution[2], jitter=jitter, note=note)
-        raise SolverError(
-            f"K + λI is not positive definite at lam={problem.lam}, even with jitter of {jitter:.2g}. Raise lam, check "
-            "the kernel with kernax.testing.check_kernel, or use solver=Eigen(), which takes indefinite matrices."
+        return (typical * float(np.finfo(problem.dtype).eps) ** exponent for exponent in _JITTER_EXPONENTS)
+
+    def failure(self, problem: Problem) -> str:
+        return (
+            f"K + λI is not positive definite at lam={problem.lam}, even with jitter. Raise lam, check the kernel "
+            "with kernax.testing.check_kernel, or use solver=Eigen(), which takes indefinite matrices."
         )
 
 
-@jax.jit
+@program
 def _mean_diagonal(problem: Problem) -> Array:
-    system = scaled(problem)[0]
-    return jnp.mean(system.diagonal(), where=system.active)
+    system = scaled(problem).system
+    return xp.mean(system.diagonal(), where=system.active)

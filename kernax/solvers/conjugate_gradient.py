@@ -7,8 +7,10 @@ from typing import ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
+from kernax.arrays import Array, dot
 from kernax.device import TooLargeError, free_memory, on_cpu
 from kernax.kernels.base import positive_integer
 from kernax.linalg.conjugate_gradient import Goal, Progress
@@ -16,18 +18,21 @@ from kernax.linalg.mesh import mesh_field, on_every_device
 from kernax.linalg.preconditioner import precondition
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import product_rows
-from kernax.precision import Array, dot
-from kernax.solvers.base import Folds, Job, Report, Solution, Solver, nan_unless
+from kernax.parameters import replace
+from kernax.solvers.base import Evidence, Job, Report, Solution, Solver, nan_unless
 from kernax.solvers.dual.budget import Budget
 from kernax.solvers.dual.detrending import detrend, scaled
-from kernax.solvers.dual.factor import relative_norm
+from kernax.solvers.dual.evidence import unweighted
+from kernax.solvers.dual.factor import Factoriser, relative_norm
 from kernax.solvers.dual.iterative import IterativeFactor, estimated_evidence, implicit, trend_excess, widened
 from kernax.solvers.dual.posterior import DualPosterior
-from kernax.solvers.dual.solver import DualSolver
-from kernax.solvers.problem import Data, Problem
+from kernax.solvers.problem import Problem
+
+# The steps that a fit typically takes, and the share of k(x, x) below which λ doubles both them and their cost.
+_TYPICAL_STEPS, _LOW_NOISE = 100, 1e-4
 
 
-class ConjugateGradient(DualSolver):
+class ConjugateGradient(Factoriser):
     """Solve the exact model by preconditioned conjugate gradients: n² operations a step, in as little as O(n) memory.
 
     It stops when ‖(K + λI)α − y‖ ≤ tol · ‖y‖ for the residual recomputed in float64, and when each variance is within
@@ -60,7 +65,6 @@ class ConjugateGradient(DualSolver):
     max_iterations: int = eqx.field(default=1000, static=True, converter=positive_integer("max_iterations"))
     probes: int = eqx.field(default=16, static=True, converter=positive_integer("probes"))
 
-    exact_evidence: ClassVar[bool] = False
     iterates: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
@@ -74,16 +78,26 @@ class ConjugateGradient(DualSolver):
     def _budget(self, X: Array) -> Budget:
         return Budget(self.memory or _usable_memory(self.mesh), product_rows(len(X)), X.shape[1])
 
-    def select(self, problem: Problem, job: Job) -> Solver:
+    def within(self, cost: float, problem: Problem) -> "ConjugateGradient | None":
+        """This solver limited to the steps that `cost` pays for, or None if a fit would typically take more."""
+        (rows, columns), outputs = problem.data.X.shape, problem.data.y.shape[1]
+        # A kernel value, or fetching it from memory, takes as long as about 100 operations.
+        steps, sample = int(cost / rows**2 / (100 + columns + 2 * outputs)), problem.data.subset(slice(128))
+        if steps < _TYPICAL_STEPS:
+            return None
+        slowdown = 2 if problem.lam < _LOW_NOISE * np.max(problem.kernel.diag(sample.X) * sample.weight) else 1
+        return replace(self, max_iterations=steps // slowdown) if steps >= slowdown**2 * _TYPICAL_STEPS else None
+
+    def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         if job == "held_out":
-            self.held_out(problem, None)
+            raise ValueError("ConjugateGradient does not cross-validate. Use Holdout, or solver=Cholesky().")
         needed = self.memory_needed(problem, job)
         if self.memory is not None and needed > self.memory:
             raise TooLargeError(
                 f"ConjugateGradient on {len(problem.data.X):,} rows needs memory={needed:.2g} bytes or more, and was "
                 f"given {self.memory:.2g}. Raise memory. {self.remedy()}"
             )
-        return super().select(problem, job)
+        return super().plan(problem, job)
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         X, y = problem.data.X, problem.data.y
@@ -93,8 +107,8 @@ class ConjugateGradient(DualSolver):
     def remedy(self) -> str:
         return "Fit fewer outputs at a time, or use solver=Nystrom(centers) to approximate the model."
 
-    def lay_out(self, data: Data) -> Data:
-        return data.padded(product_rows(len(data.X)))
+    def padded_rows(self, rows: int) -> int:
+        return product_rows(rows)
 
     def factorise(self, system: System, columns: int = 1) -> IterativeFactor:
         """The preconditioner, of a size that leaves room for `columns` right-hand sides."""
@@ -103,17 +117,14 @@ class ConjugateGradient(DualSolver):
         return IterativeFactor(system, preconditioner, budget, self.tol, self.max_iterations, self.mesh)
 
     def fit(self, problem: Problem) -> Solution:
-        system, R, goal = _pose(problem, self.tol)
+        system, R, goal = _right_hand_sides(problem, self.tol)
         factor = self.factorise(system, R.shape[1])
         # The preconditioner is large too, so variances build it again.
         posterior, report = _conclude(self, problem, factor, factor.run(R, goal))
-        return posterior, None, report
+        return Solution(posterior, None, report)
 
-    def scaled_evidence(self, inputs: tuple[System, Array, Array], scale: Array) -> tuple[Array, Array, Array]:
-        return estimated_evidence(inputs, self, scale)
-
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
-        return Solver.held_out(self, problem, folds)
+    def evidence(self, problem: Problem) -> Evidence:
+        return unweighted(estimated_evidence(scaled(problem), self), problem)
 
 
 def _usable_memory(mesh: Mesh | None) -> float:
@@ -129,7 +140,7 @@ def _prepare(system: System, rank: int, mesh: Mesh | None) -> tuple:
 
 
 @jax.jit
-def _pose(problem: Problem, tol: float) -> tuple[System, Array, Goal]:
+def _right_hand_sides(problem: Problem, tol: float) -> tuple[System, Array, Goal]:
     system, Y, H = scaled(problem)
     Y, H = (array.astype(widened(system).dtype) for array in (Y, H))
     return system, jnp.hstack([Y, H]), Goal(trend_excess, tol, Y, H)
@@ -139,7 +150,7 @@ def _pose(problem: Problem, tol: float) -> tuple[System, Array, Goal]:
 def _conclude(
     solver: ConjugateGradient, problem: Problem, factor: IterativeFactor, state: Progress
 ) -> tuple[DualPosterior, Report]:
-    system, R, goal = _pose(problem, solver.tol)
+    system, R, goal = _right_hand_sides(problem, solver.tol)
     _, Y, H = goal.args
     fitted = detrend(Y, H, implicit(system, factor, R, state.solution))
     residual = state.residual[:, : Y.shape[1]] - dot(state.residual[:, Y.shape[1] :], fitted.beta)
@@ -148,4 +159,4 @@ def _conclude(
         "ConjugateGradient", ok, relative_norm(residual, Y), system.active.sum(), iterations=state.iterations
     )
     fitted = jax.tree.map(lambda leaf: leaf.astype(system.dtype), nan_unless(ok, fitted))
-    return DualPosterior(solver, system, problem.trend, fitted), report
+    return DualPosterior.of(solver, problem, system, fitted), report

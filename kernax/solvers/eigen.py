@@ -1,16 +1,22 @@
 """The eigendecomposition solver, for singular and indefinite systems."""
 
-import equinox as eqx
-import jax.numpy as jnp
+from typing import ClassVar
 
-from kernax.linalg.system import System, outer_tiles
-from kernax.linalg.tiles import TileFunction, dense, padded_size
+import numpy as np
+
+from kernax.arrays import Array, dot, transforming, xp
+from kernax.linalg.lapack import eigh
+from kernax.linalg.system import System
+from kernax.linalg.tiles import dense, padded_size
 from kernax.parameters import replace
-from kernax.precision import Array, dot, full_precision, transforming
-from kernax.solvers.base import NOT_FINITE, Job, Report, Solution, SolverError
+from kernax.precision import full_precision
+from kernax.solvers.base import Job, Report, Solution
 from kernax.solvers.dual.factor import Factor, true_residual
-from kernax.solvers.dual.solver import DualSolver
+from kernax.solvers.dual.solver import DirectSolver
 from kernax.solvers.problem import Problem
+
+# Past this many rows a decomposition takes minutes, and a singular system gets jitter instead.
+MOST_DECOMPOSED = 10_000
 
 
 class EigenFactor(Factor):
@@ -24,21 +30,26 @@ class EigenFactor(Factor):
     values: Array
     counted: Array
     lam: Array
-    size: int = eqx.field(static=True)
+
+    is_whole: ClassVar[bool] = True
+
+    @property
+    def rows(self) -> int:
+        return len(self.values)
 
     @property
     def cutoff(self) -> Array:
         return (
-            self.counted.sum().astype(self.values.dtype) * jnp.finfo(self.values.dtype).eps * jnp.abs(self.values).max()
+            self.counted.sum().astype(self.values.dtype) * xp.finfo(self.values.dtype).eps * xp.abs(self.values).max()
         )
 
     @property
     def kept(self) -> Array:
-        return jnp.abs(self.values + self.lam) > self.cutoff
+        return xp.abs(self.values + self.lam) > self.cutoff
 
     @property
     def inverse_values(self) -> Array:
-        return jnp.where(self.kept, 1 / jnp.where(self.kept, self.values + self.lam, 1), 0)
+        return xp.where(self.kept, 1 / xp.where(self.kept, self.values + self.lam, 1), 0)
 
     def solve(self, R: Array) -> Array:
         return dot(self.vectors, self.inverse_values[:, None] * dot(R.T, self.vectors).T)
@@ -47,33 +58,33 @@ class EigenFactor(Factor):
         return dot(dot(R.T, self.vectors) ** 2, self.inverse_values)
 
     def logdet(self) -> Array:
-        return jnp.sum(jnp.log(jnp.where(self.counted, self.values + self.lam, 1)))
+        return xp.sum(xp.log(xp.where(self.counted, self.values + self.lam, 1)))
 
-    def inverse_tiles(self) -> TileFunction:
-        return outer_tiles(self.vectors * self.inverse_values, self.vectors, self.size)
+    def whole_inverse(self, ok: Array) -> Array:
+        return dot(self.vectors * self.inverse_values, self.vectors.T)
 
     def sound(self) -> Array:
-        return jnp.all(jnp.isfinite(self.values))
+        return xp.all(xp.isfinite(self.values))
 
     def invertible(self) -> Array:
-        return jnp.all(self.kept | ~self.counted)
+        return xp.all(self.kept | ~self.counted)
 
     def report(self, system: System, alpha: Array, target: Array, Y: Array) -> Report:
         # A least-squares solution need not have a small residual.
         residual = true_residual(system, alpha, target, Y)
-        return Report("Eigen", self.sound() & jnp.isfinite(residual), residual, jnp.sum(self.kept & self.counted))
+        return Report("Eigen", self.sound() & xp.isfinite(residual), residual, xp.sum(self.kept & self.counted))
 
     def unexplained(self, H: Array) -> Array:
         # As λ → 0 the trend must first explain what K cannot: the null space counts with a huge weight.
         if H.shape[1] == 0:
             return H
-        outside = dot(self.vectors, jnp.where(self.kept[:, None], 0, dot(H.T, self.vectors).T))
+        outside = dot(self.vectors, xp.where(self.kept[:, None], 0, dot(H.T, self.vectors).T))
         with full_precision():
-            real = jnp.linalg.norm(outside, axis=0) > jnp.finfo(H.dtype).eps ** 0.4 * jnp.linalg.norm(H, axis=0)
-        return jnp.where(real, outside / jnp.where(self.cutoff > 0, self.cutoff, 1), 0)
+            real = xp.linalg.norm(outside, axis=0) > xp.finfo(H.dtype).eps ** 0.4 * xp.linalg.norm(H, axis=0)
+        return xp.where(real, outside / xp.where(self.cutoff > 0, self.cutoff, 1), 0)
 
 
-class Eigen(DualSolver):
+class Eigen(DirectSolver):
     """Solve by eigendecomposition: α = (K + λI)⁺y. About twenty times Cholesky's cost, but it takes any symmetric K.
 
     Eigenvalues of magnitude below n·eps·max are cut and negative ones are kept. At λ = 0 the fit therefore
@@ -86,24 +97,20 @@ class Eigen(DualSolver):
     """
 
     def factorise(self, system: System) -> EigenFactor:
-        rows = len(system.X)
-        values, vectors = jnp.linalg.eigh(
-            dense(system.kernel_tile, rows, system.size, system.dtype), symmetrize_input=False
-        )
-        counted = jnp.argsort(jnp.argsort(-jnp.abs(values))) < system.active.sum()
+        values, vectors = eigh(dense(system.kernel_tile, len(system.X), system.size, system.dtype))
+        counted = xp.argsort(xp.argsort(-xp.abs(values))) < system.active.sum()
         # Rows of weight zero are exactly zero in every solution.
-        vectors = jnp.where(system.active[:, None], vectors, 0)
-        return EigenFactor(vectors, values, counted, system.lam.astype(system.dtype), system.size)
+        vectors = xp.where(system.active[:, None], vectors, 0)
+        return EigenFactor(vectors, values, counted, system.lam.astype(system.dtype))
+
+    def resolves_singular(self, problem: Problem) -> bool:
+        return len(problem.data.X) <= MOST_DECOMPOSED
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         return 5 * padded_size(len(problem.data.X)) ** 2 * problem.dtype.itemsize
 
     def fit(self, problem: Problem) -> Solution:
-        posterior, factor, report = super().fit(problem)
-        if transforming():
-            return posterior, factor, report
-        if not report.ok:
-            raise SolverError(NOT_FINITE)
-        cut = int((problem.data.weight > 0).sum()) - int(report.rank)
+        solution = super().fit(problem)
+        cut = 0 if transforming() else np.count_nonzero(problem.data.weight) - int(solution.report.rank)
         note = f"K + λI is singular to working precision: {cut} of its eigenvalues were cut." if cut else ""
-        return posterior, factor, replace(report, note=note)
+        return solution._replace(report=replace(solution.report, note=note))

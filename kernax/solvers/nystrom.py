@@ -1,5 +1,6 @@
 """The Nyström approximation."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from kernax.arrays import Array, concrete, dot, namespace, transforming
 from kernax.checks import as_inputs
 from kernax.device import on_cpu
 from kernax.kernels import Kernel
-from kernax.kernels.matrices import symmetric_matrix
+from kernax.linalg.cross import symmetric_matrix
 from kernax.linalg.mesh import device_count, mesh_field
 from kernax.linalg.tiles import padded_size
 from kernax.parameters import replace, show
-from kernax.precision import Array, concrete, dot, namespace, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, SolverError, nan_unless, residual_limit
+from kernax.precision import widest
+from kernax.solvers.base import (
+    Job,
+    Report,
+    Solution,
+    Solver,
+    cheaper_than_exact,
+    nan_unless,
+    residual_limit,
+)
+from kernax.solvers.cholesky import Cholesky
+from kernax.solvers.fallback import solve
 from kernax.solvers.features.centers import (
     CenterBasis,
     CenterFeatures,
@@ -34,17 +46,16 @@ from kernax.solvers.features.equations import (
     misfit,
     moments,
     relative_error,
-    solve_normal,
     spread,
 )
 from kernax.solvers.features.iteration import iterate
 from kernax.solvers.features.posterior import FeaturePosterior
 from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
-from kernax.solvers.rows import Pass
+from kernax.solvers.rows import Data, Pass
 
-# Multiples of the least λ that rounding allows, to try in turn.
-_JITTER_FACTORS = (1, 1e2, 1e4)
+# Multiples of the least λ that rounding allows, to try as jitter.
+_JITTER_FACTORS = (1e2, 1e4)
 
 # A fit may keep its rows in place of the Gram matrix if they are at most this many times its size.
 _MOST_KEPT = 4
@@ -54,11 +65,13 @@ class NystromPosterior(FeaturePosterior):
     """Adds the prior variance k − Q that the centres leave out. The cache is the spread and their whitening.
 
     Attributes:
-        deferred: After iterating there is no `spread`, and this holds the solver and the problem that give it.
+        lam, observations, mesh: After iterating there is no `spread`, and these give it.
     """
 
     design: CenterFeatures
-    deferred: tuple["Nystrom", Problem] | None = None
+    lam: Array | None = None
+    observations: Data | None = None
+    mesh: Mesh | None = mesh_field()
 
     def variance(self, cache: tuple[Array, Array], Z: Array) -> Array:
         return super().variance(cache[0], Z) + self.design.whitened(cache[1], Z)[1]
@@ -69,16 +82,19 @@ class NystromPosterior(FeaturePosterior):
         return super().covariance(cache[0], Z) + prior - dot(whitened.T, whitened)
 
     def build_cache(self) -> tuple[Array, Array]:
-        if self.deferred is not None:
-            solver, problem = self.deferred
-            return solver.solve_directly(solver.basis(problem), problem)[1]
+        if self.observations is not None:
+            problem = Problem(self.design.kernel, self.lam, self.design.trend, self.observations, np.dtype(self.dtype))
+            return solve((_DirectNystrom(self.design.centers, self.mesh),), problem).cache
         if self.spread is None:
             raise ValueError(
                 "This fit has no variances: it was made with Nystrom(variances=False). Fit again without it."
             )
         return super().build_cache(), whitening(self.design)
 
-    def coefficients(self, rows: int) -> Array:
+    def trimmed(self, rows: int) -> "NystromPosterior":
+        return self if self.observations is None else replace(self, observations=self.observations.subset(slice(rows)))
+
+    def coefficients(self) -> Array:
         return self.theta[: len(self.design.centers)].astype(self.dtype)
 
 
@@ -119,17 +135,25 @@ class Nystrom(FeatureSolver):
         else:
             raise ValueError(f"centers must be a positive integer or an array of points, got {centers!r}.")
 
-    def select(self, problem: Problem, job: Job) -> Solver:
+    def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         columns = problem.data.X.shape[1]
         if self.centers is not None and self.centers.shape[1] != columns:
             raise ValueError(f"centers has {self.centers.shape[1]} columns, but X has {columns}.")
-        super().select(problem, job)
+        super().plan(problem, job)
         if self.count is None:
-            return self
+            return (self,)
         index = draw_rows(problem.data, self.count)
-        return replace(
-            self, centers=namespace(index, problem.data.X).asarray(problem.data.X)[index].astype(widest()), count=None
-        )
+        centers = namespace(index, problem.data.X).asarray(problem.data.X)[index].astype(widest())
+        return (replace(self, centers=centers, count=None),)
+
+    def on_subset(self, rows: int) -> Solver:
+        return Cholesky() if self.count and not cheaper_than_exact(self.count, rows) else self
+
+    def map_points(self, function: Callable[[Array], Array]) -> Solver:
+        return self if self.centers is None else replace(self, centers=function(self.centers))
+
+    def with_variances(self) -> "Nystrom":
+        return replace(self, variances=True)
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         return self.count or len(self.centers)
@@ -147,34 +171,34 @@ class Nystrom(FeatureSolver):
         # Passes that only multiply by vectors are quickest on blocks that stay in the processor's cache.
         most = self.chunk_rows(problem) // (2 if visit is not moments and on_cpu() else 1)
         size = min(padded_size(-(-len(problem.data.X) // device_count(self.mesh))), most)
-        return Pass(visit, size, mesh=self.mesh).over(problem.data.arrays, shared)[0]
+        return Pass(visit, size, mesh=self.mesh).over(problem.data, shared)[0]
 
     def basis(self, problem: Problem) -> CenterBasis:
-        design = CenterFeatures(problem.kernel, problem.trend, self.centers.astype(widest()), problem.dtype.name)
+        design = CenterFeatures.of(problem, self.centers)
         return center_basis(design, whitening(design), problem.lam, self.total(prior_variance, design, problem))
+
+    def may_iterate(self, data: Data) -> bool:
+        """Whether a fit can do without the Gram matrix: it needs no variances, or can keep the rows that give them."""
+        return not self.variances or sum(array.size for array in data) <= _MOST_KEPT * len(self.centers) ** 2
 
     def fit(self, problem: Problem) -> Solution:
         basis, data = self.basis(problem), problem.data
-        keepable = data.X.size + data.y.size + data.weight.size <= _MOST_KEPT * len(self.centers) ** 2
-        if transforming() or (self.variances and not keepable) or not (found := iterate(self, basis, problem)):
-            return self.solve_directly(basis, problem)
-        normal, sums, passes = found
-        posterior, _, report = _conclude(basis, normal, sums, problem, np.inf, variances=False)
-        if self.variances:
-            posterior = replace(posterior, deferred=(self, replace(problem, data=data.padded(len(data.X)))))
-        return posterior, None, replace(report, iterations=passes)
+        if not transforming() and self.may_iterate(data) and (found := iterate(self, basis, problem)):
+            posterior, report = _finish(basis, *found[:2], problem.lam, np.inf, False)
+            if self.variances:
+                posterior = replace(posterior, lam=problem.lam, observations=data.padded(len(data.X)), mesh=self.mesh)
+            return Solution(posterior, None, replace(report, iterations=found[2]))
+        normal = self.normal(basis, problem)
+        sums = self.total(misfit, (basis.design, expand(basis, normal.u)), problem)
+        posterior, report = _finish(basis, normal, sums, problem.lam, residual_limit(problem.dtype), self.variances)
+        return Solution(posterior, (posterior.spread, basis.whitening) if self.variances else None, report)
 
-    def solve_directly(self, basis: CenterBasis, problem: Problem) -> Solution:
-        """The fit from the Gram matrix."""
-        equations = self.total(moments, basis, problem)
-        for factor in _JITTER_FACTORS:
-            basis = basis.raised(factor)
-            normal = solve_normal(basis, equations)
-            sums = self.total(misfit, (basis.design, expand(basis, normal.u)), problem)
-            solution = _conclude(basis, normal, sums, problem, residual_limit(problem.dtype), self.variances)
-            if transforming() or solution[2].ok:
-                return solution
-        raise SolverError(
+    def jitters(self, problem: Problem) -> Iterable[float]:
+        least = float(self.basis(problem).least_lam)
+        return (factor * least for factor in _JITTER_FACTORS if factor * least > problem.lam)
+
+    def failure(self, problem: Problem) -> str:
+        return (
             f"Nystrom failed at lam={problem.lam}: the kernel is not finite at X or at the centres, or is not positive "
             "semi-definite. Raise lam, or check the kernel with kernax.testing.check_kernel."
         )
@@ -184,14 +208,9 @@ class Nystrom(FeatureSolver):
         return f"Nystrom({self.count or show(self.centers)}{options})"
 
 
-def _conclude(
-    basis: CenterBasis, normal: Normal, sums: Misfit, problem: Problem, limit: float, variances: bool
-) -> Solution:
-    posterior, report = _finish(basis, normal, sums, problem.lam, limit, variances)
-    if not transforming() and (report := to_numpy(report)).jitter > 0:
-        note = f"The system is singular to working precision, so {report.jitter:.2g} was added to λ."
-        report = replace(report, note=note)
-    return posterior, (posterior.spread, basis.whitening) if variances else None, report
+class _DirectNystrom(Nystrom):
+    def may_iterate(self, data: Data) -> bool:
+        return False
 
 
 @partial(jax.jit, static_argnums=5)

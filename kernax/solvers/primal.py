@@ -4,16 +4,14 @@ import math
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
+from kernax.arrays import Array, concrete, dot, stop_gradient, transforming, xp
 from kernax.device import on_cpu
+from kernax.engine import engine, program
 from kernax.kernels import Kernel
 from kernax.parameters import replace
-from kernax.precision import Array, concrete, dot, to_numpy, transforming, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, SolverError, nan_unless, residual_limit
+from kernax.precision import to_numpy, widest
+from kernax.solvers.base import Job, Report, Solution, Solver, nan_unless, residual_limit
+from kernax.solvers.eigen import MOST_DECOMPOSED
 from kernax.solvers.features.equations import (
     Design,
     Misfit,
@@ -27,20 +25,27 @@ from kernax.solvers.features.equations import (
 )
 from kernax.solvers.features.kernel_features import (
     PlainBasis,
+    has_host_features,
     join_triangles,
     plain_basis,
     triangle,
     vanishing,
     white_basis,
 )
-from kernax.solvers.features.linear import linear_misfit, linear_moments, suits_host
+from kernax.solvers.features.linear import is_linear, linear_misfit, linear_moments
 from kernax.solvers.features.posterior import FeaturePosterior
 from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
-from kernax.solvers.rows import Rows
+from kernax.solvers.rows import Data
 
 # Up to this condition number, the normal equations of the plain features keep about ten digits.
 _PLAIN_CONDITION = 1e5
+
+# Up to this many features, Primal is quick whatever the rows, and keeps digits that forming K would lose.
+_FEW_FEATURES = 256
+
+# The most feature values that the host computes for a fit, unless they are the columns of X.
+_MOST_HOST_VALUES = 1 << 19
 
 
 class PrimalPosterior(FeaturePosterior):
@@ -49,8 +54,14 @@ class PrimalPosterior(FeaturePosterior):
     alpha: Array
     present: Array
 
-    def coefficients(self, rows: int) -> Array:
-        return self.alpha[:rows].astype(self.dtype)
+    def coefficients(self) -> Array:
+        return self.alpha.astype(self.dtype)
+
+    def host_gives_variances(self, cache: Any) -> bool:
+        return has_host_features(self.design.kernel)
+
+    def trimmed(self, rows: int) -> "PrimalPosterior":
+        return replace(self, alpha=self.alpha[:rows])
 
     def weights(self) -> Array:
         weights, present = self.theta[: len(self.present)].astype(self.dtype), concrete(self.present)
@@ -73,13 +84,30 @@ class Primal(FeatureSolver):
         array([3.])
     """
 
-    def select(self, problem: Problem, job: Job) -> Solver:
+    def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         if math.isinf(problem.kernel.feature_count(problem.data.X.shape[1])):
             raise ValueError(
                 f"Primal needs a kernel with finitely many features, such as Linear, got {problem.kernel}. "
                 "Use solver=Auto(), or solver=Nystrom(centers) to approximate it."
             )
-        return super().select(problem, job)
+        return super().plan(problem, job)
+
+    def cost(self, problem: Problem, job: Job) -> float:
+        rows, features = len(problem.data.X), self.basis_size(problem.kernel, problem.data.X.shape[1])
+        # With no more rows than features, an objective's residuals cancel at small λ.
+        if job != "fit" and features >= rows:
+            return math.inf
+        return 0 if features <= _FEW_FEATURES else features**2 * (2 * rows + 4 * features)
+
+    def resolves_singular(self, problem: Problem) -> bool:
+        most = max(_FEW_FEATURES, min(2 * len(problem.data.X), MOST_DECOMPOSED))
+        return self.basis_size(problem.kernel, problem.data.X.shape[1]) <= most
+
+    def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
+        hosted = replace(problem, on_host=host and job == "fit" and has_host_features(problem.kernel))
+        if hosted.on_host and (is_linear(hosted) or len(problem.data.X) * self.width(problem) <= _MOST_HOST_VALUES):
+            return hosted
+        return super().lay_out(problem, job)
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         return kernel.feature_count(columns)
@@ -95,32 +123,25 @@ class Primal(FeatureSolver):
 
     def basis(self, problem: Problem) -> PlainBasis:
         plain = _plain(problem)
-        design, fixed = lax.stop_gradient((plain.design, problem)) if transforming() else (plain.design, problem)
-        return white_basis(plain, self.sweep(triangle, design, fixed, merge=join_triangles)[0])
+        with engine(host=False):
+            root = self.sweep(triangle, *stop_gradient((plain.design, problem)), merge=join_triangles)[0]
+        return to_numpy(white_basis(plain, root))
 
-    def attempt(self, problem: Problem) -> Solution | None:
-        """The fit, or None if it is concrete and failed."""
+    def fit(self, problem: Problem) -> Solution:
         basis, normal = self._normal_equations(problem)
         design, theta, factor, _ = shared = _coefficients(basis, normal)
-        if not transforming() and suits_host(problem) and (factor := to_numpy(factor)) > 0:
+        if is_linear(problem) and factor > 0:
             sums, alpha = linear_misfit(design, theta, problem)
             alpha *= factor
         else:
             sums, alpha = self.sweep(_dual_coefficients, shared, problem)
         (theta, root, quadratic), report = _finish(basis, normal, sums, problem.dtype)
-        if transforming():
-            alpha = nan_unless(report.ok, alpha)
-        elif not report.ok:
-            return None
-        else:
-            report = replace(report, note=_note(basis))
+        alpha = nan_unless(report.ok, alpha)
         posterior = PrimalPosterior(basis.design, theta, root, quadratic, problem.dtype.name, alpha, basis.present)
-        return posterior, root, report
+        return Solution(posterior, root, report if transforming() else replace(report, note=_note(basis)))
 
-    def fit(self, problem: Problem) -> Solution:
-        if solution := self.attempt(problem):
-            return solution
-        raise SolverError(
+    def failure(self, problem: Problem) -> str:
+        return (
             f"The features of {problem.kernel} are not finite at X, or differ in scale by more than working precision "
             "allows. Scale the columns of X, or raise lam."
         )
@@ -129,7 +150,7 @@ class Primal(FeatureSolver):
         """Whitening takes two more passes, so a concrete fit first sees whether the plain features will do."""
         if not transforming():
             basis = _plain(problem)
-            linear = suits_host(problem)
+            linear = is_linear(problem)
             normal = solve_normal(basis, linear_moments(basis, problem)) if linear else self.normal(basis, problem)
             if to_numpy(normal.condition) <= _PLAIN_CONDITION:
                 return basis, normal
@@ -142,31 +163,30 @@ def _plain(problem: Problem) -> PlainBasis:
 
 
 def _note(basis: PlainBasis) -> str:
-    dependent = int(np.sum(to_numpy(getattr(basis, "null", 0))))
-    if not dependent:
+    if not (dependent := int(basis.dependent())):
         return ""
     return f"{dependent} of the features are combinations of other features or of the mean, to working precision."
 
 
-@jax.jit
+@program
 def _coefficients(basis: PlainBasis, normal: Normal) -> tuple[Design, Array, Array, Array]:
     """θ, and a and c such that α = S²(a·r + Ac)."""
     # At λ = 0, α is not r / λ but the shortest solution of Ψᵀα = w.
     zero = basis.lam < 2 * vanishing(basis.lam.dtype)
     theta = basis.expand(normal.u)
-    slope = basis.reduce(jnp.pad(basis.present, (0, len(theta) - len(basis.present)))[:, None] * theta)
+    slope = basis.reduce(xp.pad(basis.present, (0, len(theta) - len(basis.present)))[:, None] * theta)
     shortest = basis.expand(dot(dot(normal.root, slope).T, normal.root).T)
-    return basis.design, theta, jnp.where(zero, 0, 1 / jnp.where(zero, 1, basis.lam)), jnp.where(zero, shortest, 0)
+    return basis.design, theta, xp.where(zero, 0, 1 / xp.where(zero, 1, basis.lam)), xp.where(zero, shortest, 0)
 
 
-def _dual_coefficients(shared: tuple[Design, Array, Array, Array], chunk: Rows) -> tuple[Misfit, Array]:
+def _dual_coefficients(shared: tuple[Design, Array, Array, Array], chunk: Data) -> tuple[Misfit, Array]:
     design, theta, factor, shortest = shared
     columns = design.columns(chunk.X)
     sums, weighted = residuals(design, columns, theta, chunk)
     return sums, factor * weighted + chunk.weight[:, None] * columns.times(shortest)
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(program, static_argnums=3)
 def _finish(basis: PlainBasis, normal: Normal, sums: Misfit, dtype: Any) -> tuple[tuple, Report]:
     error = relative_error(basis, normal, sums)
     ok = well_conditioned(normal, normal.u.dtype) & (error <= residual_limit(dtype))

@@ -6,8 +6,9 @@ import equinox as eqx
 import numpy as np
 import optax
 
-from kernax.precision import Array, full_precision
-from kernax.tuning.landscape import Landscape, Point, Surface
+from kernax.arrays import Array
+from kernax.precision import full_precision
+from kernax.tuning.evaluator import Evaluator, Point, model_at
 from kernax.tuning.newton import Descent
 
 DEFAULT = optax.lbfgs()
@@ -21,13 +22,15 @@ _MOST_FAILURES = 20
 
 @eqx.filter_jit
 def _update(
-    optimizer: Any, surface: Surface, state: Any, vector: Array, gradient: Array, slope: Array, loss: Array
+    optimizer: Any, target: tuple, state: Any, vector: Array, gradient: Array, slope: Array, loss: Array
 ) -> tuple:
-    space = surface.space
+    space, bound, floor = target
 
     def value_fn(named: dict[str, Array]) -> Array:
         vector = space.joined(named)
-        return (surface.loss(surface.model(vector)) + space.penalty(vector) / slope).astype(vector.dtype)
+        return (bound(model_at(space, bound.problem.data, floor, vector)[0]) + space.penalty(vector) / slope).astype(
+            vector.dtype
+        )
 
     # Line searches, such as L-BFGS's, need these extra arguments; other optimizers ignore them.
     named = space.named(gradient / slope)
@@ -37,17 +40,19 @@ def _update(
     return space.joined(updates), state
 
 
-def follow(landscape: Landscape, point: Point, tol: float, optimizer: Any) -> Descent:
+def follow(evaluator: Evaluator, point: Point, tol: float, optimizer: Any) -> Descent:
     """Step until the loss settles. The optimizer sees {path: value}, with logarithms for positive parameters."""
-    space = landscape.space
+    space = evaluator.space
     state = eqx.filter_jit(optimizer.init)(space.named(point.vector))
     best, waited = point.value, 0
     while waited < _PATIENCE:
-        slope = landscape.loss.in_nats(point.loss, landscape.reference)[1]
+        slope = evaluator.loss.in_nats(point.loss, evaluator.reference)[1]
         numbers = np.array(slope, float), np.array(point.loss)
-        step, state = _update(optimizer, landscape.surface, state, point.vector, point.gradient, *numbers)
+        step, state = _update(
+            optimizer, (space, evaluator.loss, evaluator.floor), state, point.vector, point.gradient, *numbers
+        )
         for halvings in range(_MOST_FAILURES):
-            trial = landscape(np.clip(point.vector + np.asarray(step) / 2**halvings, space.lower, space.upper))
+            trial = evaluator(np.clip(point.vector + np.asarray(step) / 2**halvings, space.lower, space.upper))
             if np.isfinite(trial.value):
                 break
         else:

@@ -4,7 +4,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from kernax.tuning.landscape import Landscape, Point
+from kernax.tuning.evaluator import Evaluator, Point
 
 # The most that a logarithm may move in one step, at first and at any time.
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
@@ -16,13 +16,13 @@ _MEMORY, _LOCAL_STEP = 2, 0.7
 Descent = Generator[Point, None, tuple[bool, str]]
 
 
-def descend(landscape: Landscape, point: Point, tol: float, curvature: np.ndarray | None = None) -> Descent:
+def descend(evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarray | None = None) -> Descent:
     """Step until less than `tol` nats are left to gain.
 
     The Hessian is each point's own curvature corrected by recent steps or, without one, BFGS started from `curvature`.
     A step to where the solver fails is rejected like any other that does not help.
     """
-    lower, upper = landscape.space.lower, landscape.space.upper
+    lower, upper = evaluator.space.lower, evaluator.space.upper
     base = np.eye(len(point.vector)) * np.abs(point.gradient).max() if curvature is None else curvature
     radius, gained = _FIRST_RADIUS, 0.0
     secants: list[tuple[np.ndarray, np.ndarray]] = []
@@ -39,7 +39,7 @@ def descend(landscape: Landscape, point: Point, tol: float, curvature: np.ndarra
         step, expected = propose(radius)
         if expected <= 0 or (max(expected, gained / 10) < tol and propose(max(radius, 1.0))[1] < tol):
             return True, "The loss is at a minimum."
-        trial = landscape(np.clip(point.vector + step, lower, upper))
+        trial = evaluator(np.clip(point.vector + step, lower, upper))
         gain, length = point.value - trial.value, np.abs(step).max()
         if gain < 0.25 * expected:
             radius = length * (0.5 if gain > 0 else 0.3)

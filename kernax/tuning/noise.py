@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kernax.model import Fit, Ridge
-from kernax.objectives import Holdout, Objective
+from kernax.objectives import Objective
 from kernax.parameters import parameters, replace
 from kernax.solvers import Solver, SolverError
-from kernax.solvers.problem import Data
+from kernax.solvers.rows import Data
 from kernax.tuning.search import Search
 from kernax.tuning.space import Space
 
@@ -30,9 +30,7 @@ class _Trial(NamedTuple):
     cost: float = np.inf
 
 
-def retune_lam(
-    search: Search, objective: Objective, data: Data, subset: np.ndarray, subset_solver: Solver | None
-) -> None:
+def retune_lam(search: Search, objective: Objective, data: Data, subset: np.ndarray, subset_solver: Solver) -> None:
     """Adjust the best model's λ by squared error on held-out rows, fitting to all the others.
 
     More rows resolve more of the function, so a subset's λ is usually too large. `scale` is then set to its most
@@ -41,7 +39,8 @@ def retune_lam(
     space, record, model = search.space, search.record, search.record.model
     if space.lam_limits is None or search.max_steps == 0:
         return
-    validation, weight = _hold_out(objective, data, search.rng)
+    held, weight = objective.hold_out(data, min(int(np.count_nonzero(data.weight)) // 10, _MOST_HELD_OUT), search.rng)
+    validation = held.subset(held.weight > 0)
     if len(validation.X) == 0:
         return
     rows, name = int(np.count_nonzero(weight)), f"mean squared error on {len(validation.X):,} held-out rows"
@@ -52,7 +51,7 @@ def retune_lam(
 
     # Fits at a negligible λ are the slowest, and all predict alike.
     if len((sample := data.subset(subset[weight[subset] > 0])).X):
-        on_subset = replace(model, solver=subset_solver or model.solver).fit(sample.X, sample.y, sample.weight)
+        on_subset = replace(model, solver=subset_solver).fit(sample.X, sample.y, sample.weight)
         if model.lam * np.mean(model.scale) / np.mean(sample.weight) < _NEGLIGIBLE_NOISE * squared_error(on_subset):
             return
 
@@ -66,7 +65,8 @@ def retune_lam(
         error, candidate = squared_error(fit), space.with_scale(candidate, fit.posterior.quadratic(data.y) / rows)
         ratio = float(np.mean(candidate.scale / model.scale)) if objective.judges_scale else 1.0
         penalty = _penalty(space, candidate, ratio) - _penalty(space, model, 1.0)
-        # The likelihood gains this much from the new scale. A prior that objects more than that has the last word.
+        # Moving `scale` by this ratio raises the log likelihood by nt(ratio − 1 − log ratio)/2. Reject the trial if
+        # the log prior falls by more.
         if objective.judges_scale and penalty > rows * data.y.shape[1] * (ratio - 1 - np.log(ratio)) / 2 + 1:
             return _Trial(candidate, error)
         return _Trial(candidate, error, np.log(max(error, np.finfo(float).tiny)) + 2 * penalty / len(validation.X))
@@ -98,20 +98,9 @@ def _penalty(space: Space, model: Ridge, ratio: float) -> float:
     """
     vector = space.vector(model)
     for leaf in parameters(model):
-        if ratio != 1 and (leaf.path == "lam" or leaf.path.endswith(".value")) and np.any(leaf.value):
+        if ratio != 1 and (leaf.path == "lam" or leaf.role == "amplitude") and np.any(leaf.value):
             if (slot := space.slot(leaf.path)) is None:
                 return np.inf
             vector[slot.span] += np.log(ratio)
     inside = np.all((space.lower <= vector) & (vector <= space.upper))
     return (float(space.penalty(vector)) if any(space.priors) else 0.0) if inside else np.inf
-
-
-def _hold_out(objective: Objective, data: Data, rng: np.random.Generator) -> tuple[Data, np.ndarray]:
-    """Validation rows, and training weights that are zero at them, which takes them out without copying X."""
-    if isinstance(objective, Holdout):
-        held, weight = objective.validation, data.weight
-    else:
-        index = objective.rows_to_hold_out(data, min(int(np.count_nonzero(data.weight)) // 10, _MOST_HELD_OUT), rng)
-        held, weight = data.subset(index), np.array(data.weight, float)
-        weight[index] = 0
-    return held.subset(held.weight > 0), weight

@@ -1,10 +1,11 @@
 """Priors for `tune`."""
 
-import jax.numpy as jnp
+from typing import ClassVar
+
 import numpy as np
 
+from kernax.arrays import Array, xp
 from kernax.parameters import Parametrised, positive
-from kernax.precision import Array
 
 
 class LogNormal(Parametrised):
@@ -20,5 +21,12 @@ class LogNormal(Parametrised):
     median: Array = positive(1.0)
     sigma: Array = positive(1.0)
 
+    closed_form: ClassVar[bool] = True
+
     def __call__(self, value: Array) -> Array:
-        return -0.5 * (jnp.log(value / self.median) / self.sigma) ** 2 - jnp.log(self.sigma * np.sqrt(2 * np.pi))
+        return -0.5 * (xp.log(value / self.median) / self.sigma) ** 2 - xp.log(self.sigma * np.sqrt(2 * np.pi))
+
+    def log_slopes(self, logarithm: Array) -> tuple[Array, Array]:
+        """The first and second derivatives of log p in the parameter's logarithm."""
+        second = -np.ones_like(logarithm) / self.sigma**2
+        return second * (logarithm - np.log(self.median)), second

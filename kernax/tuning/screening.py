@@ -8,19 +8,16 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from kernax.device import on_cpu
-from kernax.kernels import Kernel, Sum
 from kernax.kernels.guess import Guess
-from kernax.linalg.tiles import padded_size
 from kernax.model import Ridge
 from kernax.objectives.likelihood import LikelihoodLoss
-from kernax.parameters import replace
+from kernax.parameters import parameters, replace
 from kernax.solvers import Cholesky
-from kernax.solvers.problem import Data
-from kernax.tuning.landscape import Landscape, Point
+from kernax.solvers.rows import Data
+from kernax.tuning.evaluator import Evaluator, Point
 from kernax.tuning.newton import descend
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
@@ -53,39 +50,31 @@ class Proposal(NamedTuple):
 
     origin: Ridge
     model: Ridge
-    curvature: np.ndarray
+    curvature: np.ndarray | None
 
 
 @dataclass
 class _Runner:
     origin: np.ndarray
     point: Point
-    landscape: Landscape
+    evaluator: Evaluator
 
     def __post_init__(self) -> None:
-        self.descent = descend(self.landscape, self.point, _SUBSET_TOL if self.landscape.anchor else _SUBSET_TOL / 10)
+        self.descent = descend(self.evaluator, self.point, _SUBSET_TOL if self.evaluator.anchor else _SUBSET_TOL / 10)
 
     def advance(self, steps: int) -> None:
         for point in itertools.islice(self.descent, steps):
             self.point = point
 
 
-def _nodes(kernel: Kernel) -> list[Kernel]:
-    children = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Kernel) and node is not kernel)
-    return [kernel, *(node for child in children if isinstance(child, Kernel) for node in _nodes(child))]
-
-
-def _is_multimodal(space: Space) -> bool:
-    return any(node.multimodal for node in _nodes(space.template.kernel))
-
-
 def default_starts(space: Space) -> int:
     """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
-    terms = sum(len(node.terms) - 1 for node in _nodes(space.template.kernel) if isinstance(node, Sum))
-    periods_frozen = not any(slot.path.endswith(".period") for slot in space.slots) and all(
-        hasattr(node, "period") for node in _nodes(space.template.kernel) if node.multimodal
-    )
-    return min(4 + 4 * terms, 12) + (0 if periods_frozen else 28)
+    parts = list(space.template.kernel.parts())
+    terms = sum(len(part.summands()) - 1 for part in parts)
+    # Frozen periods leave one optimum, unless a kernel has other reasons for many.
+    unexplained = any(part.multimodal and "period" not in {leaf.role for leaf in parameters(part)} for part in parts)
+    free_period = any(leaf.role == "period" and space.slot(leaf.path) for leaf in parameters(space.template))
+    return min(4 + 4 * terms, 12) + (28 if unexplained or free_period else 0)
 
 
 def _guesses(model: Ridge, data: Data, count: int, rng: np.random.Generator, free_scale: bool) -> list[Ridge]:
@@ -120,23 +109,23 @@ def propose(
     racing = replace(space, template=replace(given, scale=guesses[0].scale))
     centre = space.vector(guesses[0])
 
-    def on_first(count: int, capacity: int) -> Landscape:
-        """The likelihood of the first `count` rows, in the program compiled for `capacity` rows."""
-        solver, problem = replace(given, solver=Cholesky()).pose(data.subset(slice(count)), "evidence")
-        problem = replace(problem, data=data.subset(slice(count)).padded(padded_size(capacity)))
-        landscape = Landscape.of(
-            racing, LikelihoodLoss(solver, problem), record.tick, least_floor=_SUBSET_FLOOR * (count < rows)
-        )
-        landscape.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
-        return landscape
+    def on_first(count: int, capacity: int) -> Evaluator:
+        """The likelihood of the first `count` rows. If it is compiled, it shares the program of `capacity` rows."""
+        loss = LikelihoodLoss.of(replace(given, solver=Cholesky()), data.subset(slice(count)))
+        evaluator = Evaluator(racing, loss, record.tick, least_floor=_SUBSET_FLOOR * (count < rows), capacity=capacity)
+        evaluator.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
+        return evaluator
 
     def note(runner: _Runner, count: int) -> None:
-        model = replace(runner.landscape.model(runner.point), scale=given.scale)
+        model = replace(runner.point.model, scale=given.scale)
         record.best(model, runner.point.loss, f"MarginalLikelihood on {count:,} rows", count)
 
-    count = min(rows, _MULTIMODAL_RACE_ROWS if _is_multimodal(space) or not on_cpu() else _RACE_ROWS)
-    landscape = on_first(count, rows if rows <= _SHARED_PROGRAM_ROWS else count)
-    runners = [_Runner(v, landscape(v), landscape) for v in map(space.vector, [given, *guesses])]
+    count = min(
+        rows,
+        _MULTIMODAL_RACE_ROWS if any(part.multimodal for part in given.kernel.parts()) or not on_cpu() else _RACE_ROWS,
+    )
+    evaluator = on_first(count, rows if rows <= _SHARED_PROGRAM_ROWS else count)
+    runners = [_Runner(v, evaluator(v), evaluator) for v in map(space.vector, [given, *guesses])]
     # The user's values and the best guess are not judged before they have moved.
     favoured, runners = runners[:2], [runner for runner in runners if np.isfinite(runner.point.value)]
     if not runners:
@@ -155,12 +144,11 @@ def propose(
     winner = runners[0]
     for size in (rows // 16, rows // 4, rows // 2):
         if size >= 2 * count:
-            landscape = on_first(size, rows)
-            point = landscape(winner.point.vector)
+            evaluator = on_first(size, rows)
+            point = evaluator(winner.point.vector)
             if np.isfinite(point.value):
-                winner, count = _Runner(winner.origin, point, landscape), size
+                winner, count = _Runner(winner.origin, point, evaluator), size
                 winner.advance(10)
                 note(winner, count)
-    assert winner.point.curvature is not None
-    origin = space.model(winner.origin)
-    return Proposal(origin, winner.landscape.model(winner.point), winner.point.curvature / count)
+    curvature = None if winner.point.curvature is None else winner.point.curvature / count
+    return Proposal(space.model(winner.origin), winner.point.model, curvature)

@@ -1,5 +1,6 @@
 """The vector that optimisers step in: the free parameters, as logarithms where they are positive."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernax.arrays import Array, transforming, xp
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
-from kernax.precision import Array, namespace
+from kernax.precision import to_numpy
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
 _LOG_LIMIT = 340.0
@@ -25,11 +27,10 @@ class Slot(NamedTuple):
     start: int
     shape: tuple[int, ...]
     logarithmic: bool
-    declared: bool
 
     @property
     def span(self) -> slice:
-        return slice(self.start, self.start + int(np.prod(self.shape)))
+        return slice(self.start, self.start + math.prod(self.shape))
 
 
 class Space(Module):
@@ -69,7 +70,7 @@ class Space(Module):
                 _limits(leaf, bounded[leaf.path], logarithmic)
             if leaf.path in free and not (logarithmic and np.all(leaf.value == 0)):
                 start = slots[-1].span.stop if slots else 0
-                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic, in_formula(leaf)))
+                slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
         lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
         if weighed["scale"]:
@@ -93,11 +94,11 @@ class Space(Module):
 
     def values(self, vector: Array) -> list[Array]:
         """Each slot's value in natural units."""
-        xp, values = namespace(vector), []
+        values = []
         for slot, (low, high) in zip(self.slots, self.limits, strict=True):
             value = vector[slot.span].reshape(slot.shape)
             value = xp.exp(value) * (high > 0) if slot.logarithmic else value
-            values.append(np.asarray(np.clip(value, low, high)) if xp is np else value)
+            values.append(value if transforming() else np.asarray(np.minimum(np.maximum(value, low), high)))
         return values
 
     def model(self, vector: Array) -> Ridge:
@@ -110,7 +111,23 @@ class Space(Module):
     def penalty(self, vector: Array) -> Array:
         """−log prior."""
         pairs = zip(self.priors, self.values(vector), strict=True)
-        return -sum((jnp.sum(prior(value)) for priors, value in pairs for prior in priors), jnp.zeros(()))
+        return -sum((xp.sum(prior(value)) for priors, value in pairs for prior in priors), xp.zeros(()))
+
+    def expand_penalty(self, vector: np.ndarray) -> tuple[Array, Array, Array]:
+        """The penalty, its gradient, and its curvature, which is diagonal since priors act entry by entry."""
+        placed = [(slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors]
+        if not all(slot.logarithmic and getattr(prior, "closed_form", False) for slot, prior in placed):
+            (penalty, gradient), (_, curvature) = to_numpy(_penalty_by_jax(self, vector))
+            return penalty, gradient, np.maximum(curvature, 0)
+        slopes = np.zeros((2, len(vector)))
+        for slot, prior in placed:
+            slopes[:, slot.span] -= np.reshape(prior.log_slopes(vector[slot.span].reshape(slot.shape)), (2, -1))
+        return self.penalty(vector) if placed else np.zeros(()), *slopes
+
+    def units(self, vector: np.ndarray) -> np.ndarray:
+        """The derivative of each value in its entry of the vector."""
+        pairs = zip(self.slots, self.values(vector), strict=True)
+        return np.hstack([[], *(value.ravel() if slot.logarithmic else np.ones(value.size) for slot, value in pairs)])
 
     def named(self, vector: Array) -> dict[str, Array]:
         """The vector as {path: array}, the form that an Optax optimizer sees."""
@@ -130,8 +147,13 @@ class Space(Module):
         return next((slot for slot in self.slots if slot.path == path), None)
 
 
+@eqx.filter_jit
+def _penalty_by_jax(space: Space, vector: Array) -> tuple:
+    return jax.jvp(jax.value_and_grad(space.penalty), (vector,), (jnp.ones_like(vector),))
+
+
 def in_formula(leaf: Parameter) -> bool:
-    """Whether a leaf is λ or a declared parameter of the kernel, rather than a network's weights or centres."""
+    """Whether a leaf is a declared parameter of the model, rather than a network's weights or centres."""
     return leaf.domain in DECLARED and not leaf.path.startswith("solver.")
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from kernax.arrays import transforming
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.base import random_rows
 from kernax.objectives.custom import Custom
-from kernax.parameters import parameters
-from kernax.precision import entry_point, to_numpy, transforming
+from kernax.precision import entry_point, to_numpy
 from kernax.progress import show_progress
-from kernax.solvers.problem import Data
+from kernax.solvers.planner import most_tuned_rows
+from kernax.solvers.rows import Data
 from kernax.tuning import large
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
@@ -100,11 +101,11 @@ def tune(
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
     space_of = partial(Space.of, model, patterns, bounds or {}, priors or {})
     space, rng = space_of(), np.random.default_rng(seed)
-    limit = max_rows or large.default_max_rows(model, data.X.shape[1])
+    limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)
     with show_progress(progress), Record(model) as record:
         search = Search(space, space_of(declared_only=True), optimizer, starts, max_steps, tol, rng, record)
         try:
-            if isinstance(objective, Custom) or np.count_nonzero(data.weight) <= limit:
+            if not objective.takes_subsets or np.count_nonzero(data.weight) <= limit:
                 outcome = search.run(objective, objective.name, data, output_shape)
             else:
                 outcome = large.search_in_stages(search, objective, data, output_shape, int(limit))
@@ -116,8 +117,7 @@ def tune(
 
 
 def _warn_without_amplitude(model: Ridge, data: Data) -> None:
-    has_amplitude = any(leaf.path.endswith(".value") for leaf in parameters(model))
-    if has_amplitude or np.isfinite(model.kernel.feature_count(data.X.shape[1])):
+    if model.kernel.has_amplitude() or np.isfinite(model.kernel.feature_count(data.X.shape[1])):
         return
     sample = data.subset(random_rows(data, 128, np.random.default_rng(0)))
     wanted = np.mean(sample.y.var(axis=0, dtype=float) / model.scale)

@@ -17,6 +17,7 @@ from sklearn.model_selection import PredefinedSplit
 import kernax as kx
 from kernax.estimators import KernelRegressor, base
 from kernax.estimators.default_kernel import TableMatern
+from kernax.solvers import planner
 from kernax.tuning.result import Record
 from tests import oracles
 
@@ -275,8 +276,9 @@ def test_one_lengthscale_for_many_columns_is_cross_validated():
 
 
 def test_past_the_exact_limit_the_fit_is_nystroms_and_says_so(monkeypatch):
-    for name, value in {"MOST_EXACT_ROWS": 100, "SAMPLE_ROWS": 60, "_FEWEST_CENTERS": 64, "_MOST_CENTERS": 64}.items():
-        monkeypatch.setattr(base, name, value)
+    for name, value in {"MOST_EXACT_ROWS": 100, "_FEWEST_CENTERS": 64, "_MOST_CENTERS": 64}.items():
+        monkeypatch.setattr(planner, name, value)
+    monkeypatch.setattr(base, "SAMPLE_ROWS", 60)
     monkeypatch.setattr(KernelRegressor, "_max_rows", 50)
     fitted = KernelRegressor().fit(*draw(120))
     summary = fitted.summary()

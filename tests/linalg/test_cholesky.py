@@ -25,7 +25,7 @@ def factor_and_use(matrix, columns, count, size, branch):
         patch.setattr(lax, "platform_dependent", lambda *operands, **branches: branches[branch](*operands))
         factor, pivots = cholesky.factorise(tile, len(matrix) // size, count, size, matrix.dtype)
     solved = cholesky.solve_upper(factor, count, cholesky.solve_lower(factor, count, columns))
-    return pivots, solved, tiles.dense(cholesky.invert(factor, count), len(matrix), size, matrix.dtype)
+    return pivots, solved, tiles.dense(cholesky.invert(factor, count)[0], len(matrix), size, matrix.dtype)
 
 
 def system(rows, lam):

@@ -13,7 +13,7 @@ from kernax.linalg.tiles import tile_size
 from tests import oracles, problems
 
 X, _, weight = problems.table(256)
-system = System(kx.Matern(0.7), np.array(0.05), X, np.sqrt(weight), np.array(256))
+system = System(kx.Matern(0.7), np.array(0.05), X, np.sqrt(weight))
 B = oracles.gram(system.kernel, X) * np.sqrt(np.outer(weight, weight)) + np.diag(np.where(weight > 0, 0.05, 1))
 
 

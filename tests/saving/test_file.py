@@ -19,7 +19,7 @@ def path(tmp_path):
     return tmp_path / "kernel"
 
 
-def forge(path, root, version="1", **arrays):
+def forge(path, root, version="2", **arrays):
     """Write any tree with a valid checksum."""
     text = root if isinstance(root, bytes) else json.dumps({"custom": [], "root": root}).encode()
     arrays["tree"] = np.frombuffer(text, np.uint8)
@@ -42,7 +42,7 @@ def test_foreign_newer_and_missing_files(path):
     save_file({"weights": np.ones(2)}, path)
     with pytest.raises(kx.FileFormatError, match=r"not one written by kernax\.save"):
         kx.load(path)
-    forge(path, None, version="2")
+    forge(path, None, version="3")
     with pytest.raises(kx.FileFormatError, match="needs a newer kernax"):
         kx.load(path)
     with pytest.raises(FileNotFoundError):

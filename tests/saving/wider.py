@@ -1,6 +1,4 @@
-"""The objects in version_1_wider.safetensors: the corners that version_1.safetensors leaves out."""
-
-from pathlib import Path
+"""The corners that `basic` leaves out, as the stored files hold them."""
 
 import jax
 import numpy as np
@@ -8,8 +6,6 @@ import pandas as pd
 
 import kernax as kx
 from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
-
-PATH = Path(__file__).with_name("version_1_wider.safetensors")
 
 X, Y = np.random.RandomState(1).normal(size=(2, 210, 2))
 TABLE = pd.DataFrame({"size": X[:, 0], "kind": ["a", "b", "c"] * 70, "depth": X[:, 1]})
@@ -58,9 +54,3 @@ def answers(model):
     if isinstance(model, KernelRegressor):
         return [*model.predict(NEW_TABLE, return_std=True), *figures]
     return [model.predict_proba(NEW_TABLE), *figures]
-
-
-if __name__ == "__main__":
-    # Saved before they are asked anything, so that whatever is computed on demand is left to the reader.
-    kx.save(fitted(), PATH)
-    kx.save({"models": kx.load(PATH), "answers": {name: answers(m) for name, m in kx.load(PATH).items()}}, PATH)

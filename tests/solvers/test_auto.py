@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernax as kx
-from kernax.solvers import auto
-from kernax.solvers.problem import Data
+from kernax.solvers import conjugate_gradient, planner
+from kernax.solvers.rows import Data
 from tests import oracles, problems
 
 X, Y, WEIGHT = problems.table()
@@ -30,17 +30,16 @@ Z = problems.table(9, seed=1)[0]
 )
 def test_choice(x64, monkeypatch, kernel, lam, shape, outputs, memory, expected):
     monkeypatch.setattr("kernax.device.free_memory", lambda: memory)
-    data = Data(*(np.broadcast_to(1.0, size) for size in (shape, (shape[0], outputs), shape[:1])), np.array(shape[0]))
-    monkeypatch.setattr(auto.Attempts, "lay_out", lambda self, data: data)
-    assert type(kx.Ridge(kernel, lam).pose(data, "fit")[0].first) is expected
+    data = Data(*(np.broadcast_to(1.0, size) for size in (shape, (shape[0], outputs), shape[:1])))
+    assert type(kx.Ridge(kernel, lam).plan(data, "fit")[0][0]) is expected
 
 
 @pytest.mark.parametrize(("steps", "solver"), [(1000, "ConjugateGradient"), (1, "Cholesky")])
 def test_predictions_do_not_jump_at_the_switch_to_iteration(monkeypatch, steps, solver):
-    monkeypatch.setattr(auto, "_TYPICAL_STEPS", 0)
-    monkeypatch.setattr(auto, "_step_cost", lambda problem: auto._cholesky_cost(problem) / (steps + 0.5))
+    monkeypatch.setattr(conjugate_gradient, "_TYPICAL_STEPS", 0)
+    monkeypatch.setattr(kx.Cholesky, "cost", lambda *_: (steps + 0.5) * 40**2 * 107)
     if steps == 1:
-        monkeypatch.setitem(auto._TOLERANCE, 8, 1e-30)
+        monkeypatch.setitem(planner._ITERATIVE, 8, kx.ConjugateGradient(1e-30))
     model = problems.table_model()
     fit, expected = model.fit(X, Y, WEIGHT), oracles.posterior(model, X, Y, Z, WEIGHT)
     assert fit.report.solver == solver
@@ -50,7 +49,7 @@ def test_predictions_do_not_jump_at_the_switch_to_iteration(monkeypatch, steps, 
 
 
 def test_a_singular_system_of_badly_scaled_features_goes_to_primal(monkeypatch):
-    monkeypatch.setattr(auto, "_prefers_primal", lambda *_: False)
+    monkeypatch.setattr(kx.Primal, "cost", lambda *_: np.inf)
     scales = np.array([1e-4, 300, 1e6])
     fit = kx.Ridge(kx.Linear(), lam=1e-18).fit(X * scales, Y)
     assert fit.report.solver == "Primal"

@@ -11,7 +11,7 @@ import kernax as kx
 from kernax.parameters import replace
 from kernax.solvers.features import iteration
 from kernax.solvers.features.centers import draw_rows
-from kernax.solvers.problem import Data
+from kernax.solvers.rows import Data
 from tests import oracles, problems
 
 X, Y, WEIGHT = problems.table()

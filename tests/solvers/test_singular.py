@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import kernax as kx
-from kernax.solvers import auto
+from kernax.solvers import eigen
 from tests import oracles, problems
 
 SOLVERS = pytest.mark.parametrize("solver", [kx.Auto(), kx.Cholesky(), kx.Eigen()], ids=["Auto", "Cholesky", "Eigen"])
@@ -88,7 +88,7 @@ def test_an_indefinite_matrix_is_solved_by_auto_and_refused_by_cholesky():
 
 
 def test_auto_adds_jitter_where_eigen_would_be_too_slow(monkeypatch):
-    monkeypatch.setattr(auto, "_MOST_DECOMPOSED", 10)
+    monkeypatch.setattr(eigen, "MOST_DECOMPOSED", 10)
     x = np.linspace(0, 4 * np.pi, 100)
     report = kx.Ridge(kx.RBF(1.47), 1e-16).fit(x, np.sin(x)).report
     assert report.solver == "Cholesky" and 0 < report.jitter < 1e-10

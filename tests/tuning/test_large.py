@@ -5,7 +5,7 @@ import pytest
 
 import kernax as kx
 from kernax.parameters import replace
-from kernax.solvers.problem import Data
+from kernax.solvers.rows import Data
 from tests import oracles
 
 rng = np.random.default_rng(0)

@@ -2,23 +2,27 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
+from kernax.arrays import Array, dot, inverse, safe_sqrt, xp
+from kernax.linalg.host_system import system_of
 from kernax.linalg.system import System
-from kernax.precision import Array, dot, full_precision, safe_sqrt
 from kernax.solvers.problem import Problem
 
 
-def scaled(problem: Problem) -> tuple[System, Array, Array]:
-    """The system B, with S(y − offset) and SH."""
+class Scaled(NamedTuple):
+    """The system B, with Y = S(y − offset) and H = S · the trend's basis."""
+
+    system: System
+    Y: Array
+    H: Array
+
+
+def scaled(problem: Problem) -> Scaled:
+    """The problem with its rows scaled by S."""
     data, dtype = problem.data, problem.dtype
     root = safe_sqrt(data.weight).astype(dtype)
     Y = root[:, None] * (data.y - problem.trend.offset).astype(dtype)
-    return (
-        System(problem.kernel, problem.lam, data.X, root, data.rows),
-        Y,
-        root[:, None] * problem.trend.basis(data.X, dtype),
-    )
+    H = root[:, None] * problem.trend.basis(data.X, dtype)
+    return Scaled(system_of(problem.kernel, problem.lam, data.X, root), Y, H)
 
 
 class Detrended(NamedTuple):
@@ -33,12 +37,11 @@ class Detrended(NamedTuple):
 def detrend(Y: Array, H: Array, solved: Array, unexplained: Array = None) -> Detrended:
     """Estimate the trend from `solved` = B⁻¹[Y, H]."""
     solved_y, solved_basis = solved[:, : Y.shape[1]], solved[:, Y.shape[1] :]
-    unexplained = jnp.zeros_like(H) if unexplained is None else unexplained
+    unexplained = xp.zeros_like(H) if unexplained is None else unexplained
     gram = dot(H.T, solved_basis + unexplained)
     # A column of zeros in H gets the coefficient 0.
-    gram = gram + jnp.diag(jnp.all(H == 0, axis=0).astype(gram.dtype))
-    with full_precision():
-        inverse_gram = 1 / gram if H.shape[1] <= 1 else jnp.linalg.inv(gram)
+    gram = gram + xp.diag(xp.all(H == 0, axis=0).astype(gram.dtype))
+    inverse_gram = inverse(gram)
     # Hᵀ(B⁻¹Y) rather than (B⁻¹H)ᵀY keeps α orthogonal to H however loosely B was solved.
     beta = dot(inverse_gram, dot(H.T, solved_y) + dot(unexplained.T, Y))
     return Detrended(solved_y - dot(solved_basis, beta), beta, solved_basis, inverse_gram)

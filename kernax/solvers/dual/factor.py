@@ -1,24 +1,45 @@
 """What a dual solver must be able to do with B = S K S + λI. Factors are never differentiated."""
 
 import abc
+import math
+from collections.abc import Callable
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, dot, stop_gradient, transforming, xp
+from kernax.engine import host_available
+from kernax.kernels.base import Kernel
 from kernax.linalg.system import System
-from kernax.linalg.tiles import TileFunction
-from kernax.parameters import Module
-from kernax.precision import Array, dot
-from kernax.solvers.base import Report, residual_limit
+from kernax.linalg.tiles import TileFunction, padded_size, tile_side, tiles_of
+from kernax.parameters import Module, replace
+from kernax.solvers.base import Job, Report, Solver, residual_limit
+from kernax.solvers.problem import Problem
 
 _MOST_CHECKED_OUTPUTS = 32
+
+# (most rows, most `host_cost`). Up to the last, the host is as quick as compiled code; the others save a longer wait.
+_HOST_LIMITS = ((512, 256), (1024, 64), (1999, 16), (4096, 1))
+
+_MOST_UNPADDED = 128
+
+
+class Inverse(NamedTuple):
+    """B⁻¹, as its lower tiles and as R ↦ RᵀB⁻¹R."""
+
+    tile: TileFunction
+    gram: Callable[[Array], Array]
 
 
 class Factor(Module):
     """Whatever makes solving with B quick. Right-hand sides are (N, t), and zero in rows of weight zero."""
+
+    # Whether it is made of whole matrices, which the host can use.
+    is_whole: ClassVar[bool] = False
 
     @abc.abstractmethod
     def solve(self, R: Array) -> Array:
@@ -26,26 +47,25 @@ class Factor(Module):
 
     def quadratic(self, R: Array) -> Array:
         """diag(RᵀB⁻¹R)."""
-        return jnp.sum(R * self.solve(R), axis=0)
-
-    def gram(self, R: Array) -> Array:
-        """RᵀB⁻¹R."""
-        return dot(R.T, self.solve(R))
+        return xp.sum(R * self.solve(R), axis=0)
 
     def logdet(self) -> Array:
         """log det B, which only a direct factor knows."""
         raise NotImplementedError
 
-    def only_if(self, needed: Array) -> "Factor":
-        """This factor, free to skip further work unless `needed`.
+    @property
+    @abc.abstractmethod
+    def rows(self) -> int:
+        """N."""
 
-        With `needed` computed from the solves, XLA knows that they are over, and inverts in place instead of on a copy.
-        """
-        return self
-
-    def inverse_tiles(self) -> TileFunction:
-        """The lower tiles of B⁻¹, which only a direct factor knows."""
+    def whole_inverse(self, ok: Array) -> Array:
+        """B⁻¹, which may take over the factor's memory. `ok` says whether the solves, which come first, succeeded."""
         raise NotImplementedError
+
+    def inverse(self, ok: Array) -> Inverse:
+        """The same, for a caller that does not need it whole."""
+        matrix = self.whole_inverse(ok)
+        return Inverse(tiles_of(matrix, tile_side(len(matrix))), lambda R: dot(R.T, dot(matrix, R)))
 
     @abc.abstractmethod
     def sound(self) -> Array:
@@ -61,7 +81,7 @@ class Factor(Module):
 
     def explained_variance(self, system: System, R: Array, prior: Array) -> Array:
         """diag(RᵀB⁻¹R), differentiable, and accurate enough to be taken off the variances `prior`."""
-        return _quadratic(system, self, R)
+        return _quadratic(system, self, R) if transforming() else self.quadratic(R)
 
     def explained_covariance(self, system: System, R: Array, prior: Array) -> Array:
         """RᵀB⁻¹R, likewise."""
@@ -71,20 +91,42 @@ class Factor(Module):
         """Judge the solution `alpha` of B α = target by its true residual, relative to Y."""
         residual = true_residual(system, alpha, target, Y)
         ok = self.sound() & (residual <= residual_limit(system.dtype))
-        return Report(type(self).__name__.removesuffix("Factor"), ok, residual, system.active.sum())
+        return Report("Cholesky", ok, residual, system.active.sum())
 
     def unexplained(self, H: Array) -> Array:
         """What a singular B adds to B⁺H when the trend is estimated."""
-        return jnp.zeros_like(H)
+        return xp.zeros_like(H)
+
+
+class Factoriser(Solver):
+    """A solver that can prepare to solve with B."""
+
+    @abc.abstractmethod
+    def factorise(self, system: System) -> Factor:
+        """Prepare to solve with `system`. Traceable, and never differentiated."""
+
+    def suits_host(self, kernel: Kernel, X: Array) -> bool:
+        """Whether the host should factor the system of these rows."""
+        cost = kernel.host_cost(X.shape[1]) if host_available() and not self.iterates else math.inf
+        return any(len(X) <= rows and cost <= most for rows, most in _HOST_LIMITS)
+
+    def padded_rows(self, rows: int) -> int:
+        """The rows of the system that XLA is given."""
+        # Under a user's transform each shape is compiled anyway, and a small matrix is quickest as one tile.
+        return rows if transforming() and rows <= _MOST_UNPADDED else padded_size(rows)
+
+    def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
+        rows, host = len(problem.data.X), host and self.suits_host(problem.kernel, problem.data.X)
+        return replace(problem, data=problem.data.padded(rows if host else self.padded_rows(rows)), on_host=host)
 
 
 def relative_norm(columns: Array, reference: Array) -> Array:
     """The largest ‖column‖ / ‖reference column‖."""
-    columns, reference = lax.stop_gradient((columns, reference))
+    columns, reference = stop_gradient((columns, reference))
     # Squares of very large or very small targets would leave the floating-point range.
-    unit = jnp.abs(reference).max(axis=0)
-    size, scale = (jnp.linalg.norm(array / jnp.where(unit > 0, unit, 1), axis=0) for array in (columns, reference))
-    return jnp.max(size / jnp.where(scale > 0, scale, 1))
+    unit = xp.abs(reference).max(axis=0)
+    size, scale = (xp.linalg.norm(array / xp.where(unit > 0, unit, 1), axis=0) for array in (columns, reference))
+    return xp.max(size / xp.where(scale > 0, scale, 1))
 
 
 def true_residual(system: System, alpha: Array, target: Array, Y: Array) -> Array:
@@ -93,14 +135,16 @@ def true_residual(system: System, alpha: Array, target: Array, Y: Array) -> Arra
         return relative_norm(system.matvec(alpha) - target, Y)
     # Checking each would double the cost of the solve, and a random sum errs by as much as its worst term.
     signs = np.random.RandomState(0).choice([-1.0, 1.0], (Y.shape[1], 4)).astype(Y.dtype)
-    peak = jnp.abs(Y).max(axis=0)
-    size = jnp.where(peak > 0, peak * jnp.linalg.norm(Y / peak, axis=0), 1)
+    peak = xp.abs(Y).max(axis=0)
+    size = xp.where(peak > 0, peak * xp.linalg.norm(Y / peak, axis=0), 1)
     mixing = signs / size[:, None]
-    return jnp.linalg.norm(system.matvec(dot(alpha, mixing)) - dot(target, mixing), axis=0).max()
+    return xp.linalg.norm(system.matvec(dot(alpha, mixing)) - dot(target, mixing), axis=0).max()
 
 
 def solve(system: System, factor: Factor, R: Array) -> Array:
     """B⁻¹R, differentiated implicitly."""
+    if not transforming():
+        return factor.solve(R)
     return lax.custom_linear_solve(
         partial(factor.matvec, system), R, lambda _, columns: factor.solve(columns), symmetric=True
     )

@@ -11,17 +11,17 @@ from equinox.internal import nondifferentiable
 from jax import lax
 from jax.sharding import Mesh
 
+from kernax.arrays import Array, dot, transforming
 from kernax.linalg import conjugate_gradient
 from kernax.linalg.conjugate_gradient import Goal, Progress, log_quadrature
 from kernax.linalg.preconditioner import Preconditioner, rounding_level
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import uncached
 from kernax.parameters import replace
-from kernax.precision import Array, dot, transforming, widest
-from kernax.solvers.base import NOT_FINITE, SolverError, nan_unless
+from kernax.precision import widest
+from kernax.solvers.base import NOT_FINITE, Evidence, SolverError, nan_unless
 from kernax.solvers.dual.budget import Budget
-from kernax.solvers.dual.derivatives import average_information
-from kernax.solvers.dual.detrending import detrend
+from kernax.solvers.dual.detrending import Scaled, detrend
 from kernax.solvers.dual.factor import Factor, relative_norm, solve
 
 
@@ -77,6 +77,10 @@ class IterativeFactor(Factor):
 
     def solve(self, R: Array) -> Array:
         return self.run(R, Goal(residual_excess, self.tol)).solution.astype(R.dtype)
+
+    @property
+    def rows(self) -> int:
+        return len(self.system.X)
 
     def sound(self) -> Array:
         return True
@@ -151,7 +155,7 @@ def _explained(system: System, factor: IterativeFactor, R: Array, solved: Array,
     return dot(R.T, solved) + dot(solved.T, residual) if joint else jnp.sum(solved * (R + residual), axis=0)
 
 
-def _evidence_forward(_: Any, inputs: tuple, solver: Any, scale: Array) -> tuple[tuple, tuple]:
+def _evidence_forward(_: Any, inputs: Scaled, solver: Any) -> tuple[Evidence, tuple]:
     system, Y, H = nondifferentiable(inputs, name="The gradient of ConjugateGradient's likelihood")
     dtype, used, probes = Y.dtype, Y.shape[1] + H.shape[1], solver.probes
     factor = solver.factorise(system, used + probes)
@@ -164,28 +168,27 @@ def _evidence_forward(_: Any, inputs: tuple, solver: Any, scale: Array) -> tuple
     # log det B = log det P + tr log(P⁻¹B). For z of covariance P, P^-½ z has covariance I and squared length near n.
     excess_logdet = system.active.sum() * jnp.mean(log_quadrature(state.coefficients[..., used:]))
     logdet = nan_unless(state.checked <= 1, factor.preconditioner.logdet() + excess_logdet)
-    curvature = average_information(system, factor, fitted.alpha, quadratic, scale)
     # E[B⁻¹z · (P⁻¹z)ᵀ] = B⁻¹.
     saved = fitted.alpha, fitted.beta, state.solution[:, used:], factor.preconditioner.solve(Z) / probes
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), ((quadratic, logdet, curvature), saved))
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), (Evidence(quadratic, logdet), saved))
 
 
 @eqx.filter_custom_vjp
-def estimated_evidence(inputs: tuple, solver: Any, scale: Array) -> tuple:
-    """`DualSolver.scaled_evidence`, with the log-determinant and its gradient estimated from fixed random probes."""
-    return _evidence_forward(None, inputs, solver, scale)[0]
+def estimated_evidence(inputs: Scaled, solver: Any) -> Evidence:
+    """The likelihood's terms, with log det B and its gradient estimated from fixed random probes."""
+    return _evidence_forward(None, inputs, solver)[0]
 
 
 estimated_evidence.def_fwd(_evidence_forward)
 
 
 @estimated_evidence.def_bwd
-def _evidence_backward(saved: tuple, cotangents: tuple, wanted: tuple, inputs: tuple, solver: Any, *_: Any) -> tuple:
+def _evidence_backward(saved: tuple, cotangents: Evidence, wanted: Scaled, inputs: Scaled, solver: Any) -> Scaled:
     # ∂ log det B = B⁻¹ and ∂ rᵀB⁻¹r = −ααᵀ, so B's cotangent is left · rightᵀ: one product pulls it back.
     alpha, beta, solved_probes, dual_probes = saved
-    d_quadratic, d_logdet = (jnp.zeros((), alpha.dtype) if d is None else d for d in cotangents[:2])
+    d_quadratic, d_logdet = (jnp.zeros((), alpha.dtype) if d is None else d for d in cotangents)
     weighted = alpha * d_quadratic
     left, right = jnp.hstack([d_logdet * solved_probes, -weighted]), jnp.hstack([dual_probes, alpha])
-    varied, fixed = eqx.partition(inputs[0], wanted[0])
+    varied, fixed = eqx.partition(inputs.system, wanted.system)
     pull_back = jax.vjp(lambda varied: uncached(eqx.combine(varied, fixed), solver.mesh).matvec(right), varied)[1]
-    return *pull_back(left), 2 * weighted, -2 * dot(weighted, beta.T)
+    return Scaled(pull_back(left)[0], 2 * weighted, -2 * dot(weighted, beta.T))

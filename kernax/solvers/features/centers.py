@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from kernax.arrays import Array, concrete, dot, namespace
+from kernax.kernels.matrices import host_computes
 from kernax.linalg.gram import inverse_root, whiten
-from kernax.parameters import replace
-from kernax.precision import Array, concrete, dot, namespace
+from kernax.precision import widest
 from kernax.solvers.features.equations import Basis, Design
-from kernax.solvers.problem import Data
-from kernax.solvers.rows import Rows
+from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Data
 
 # Repeated centres make k(C, C) singular, so its diagonal is raised by (_JITTER + 4m)·eps of itself. Q then still
 # lies below K, and the likelihood's bound holds. The constant covers the rounding of one kernel value.
@@ -21,24 +22,30 @@ _SCAN_ROWS = 1 << 16
 
 
 class CenterFeatures(Design):
-    """k(x, C), whose weights have the penalty k(C, C)."""
+    """k(x, C), whose weights have the penalty k(C, C), with its diagonal raised by the share `jitter`."""
 
     centers: Array
     dtype: str = eqx.field(static=True)
+    jitter: float = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, centers: Array) -> "CenterFeatures":
+        """The features of these centres."""
+        summed, computed = np.finfo(widest()), np.finfo(problem.dtype)
+        jitter = 4 * len(centers) * float(summed.eps) + _JITTER[problem.dtype.itemsize] * float(computed.eps)
+        return CenterFeatures(problem.kernel, problem.trend, centers.astype(widest()), problem.dtype.name, jitter)
+
+    def host_computes(self, rows: int) -> bool:
+        return host_computes(self.kernel, rows, self.centers)
 
     def features(self, X: Array) -> Array:
-        return self.kernel.block(X, self.centers, np.dtype(self.dtype))
+        return self.kernel.runnable().block(X, self.centers, np.dtype(self.dtype))
 
     def whitened(self, whitening: Array, X: Array) -> tuple[list[Array], Array]:
         """The strips of L⁻¹k(C, X), (m, n), whose Gram matrix is Q, and the diagonal of K − Q."""
         strips = whiten(whitening.astype(self.dtype), self.features(X))
         captured = sum(dot(jnp.ones(len(strip), strip.dtype), strip**2) for strip in strips)
         return strips, jnp.maximum(self.kernel.diagonal(X, np.dtype(self.dtype)) - captured, 0)
-
-    def jitter(self) -> float:
-        """The relative amount added to the diagonal of k(C, C)."""
-        summed, computed = jnp.finfo(self.centers.dtype), jnp.finfo(self.dtype)
-        return 4 * len(self.centers) * float(summed.eps) + _JITTER[computed.bits // 8] * float(computed.eps)
 
 
 @jax.jit
@@ -47,7 +54,7 @@ def whitening(design: CenterFeatures) -> Array:
     matrix = design.kernel.block(design.centers, design.centers, design.centers.dtype)
     diagonal = jnp.diagonal(matrix)
     # A centre where the kernel is 0 has a feature of zeros, and any positive pivot will do.
-    return inverse_root(matrix + jnp.diag(jnp.where(diagonal == 0, 1, design.jitter() * diagonal)))
+    return inverse_root(matrix + jnp.diag(jnp.where(diagonal == 0, 1, design.jitter * diagonal)))
 
 
 class CenterBasis(Basis):
@@ -79,15 +86,11 @@ class CenterBasis(Basis):
         features, trend = jnp.split(sums, [len(self.whitening)])
         return jnp.vstack([dot(self.whitening, features), trend])
 
-    def raised(self, factor: float) -> "CenterBasis":
-        """With λ at least `factor` times the least."""
-        return self if factor == 1 else replace(self, lam=np.maximum(self.lam, factor * np.asarray(self.least_lam)))
-
 
 expand = jax.jit(CenterBasis.expand)
 
 
-def prior_variance(design: CenterFeatures, chunk: Rows) -> tuple[Array, None]:
+def prior_variance(design: CenterFeatures, chunk: Data) -> tuple[Array, None]:
     """A chunk's share of tr(S²K)."""
     return jnp.sum(chunk.weight * design.kernel.diagonal(chunk.X, chunk.X.dtype)), None
 
@@ -102,7 +105,7 @@ def center_basis(design: CenterFeatures, whitening: Array, lam: Array, trace: Ar
 def _limits(design: CenterFeatures, whitening: Array, lam: Array, trace: Array) -> tuple[Array, Array, Array]:
     limits = jnp.finfo(trace.dtype)
     least = lax.stop_gradient(trace) * (16 * float(limits.eps) / len(whitening) ** 0.5) + limits.tiny**0.5
-    jitter = design.jitter() * design.kernel.diagonal(design.centers, trace.dtype)
+    jitter = design.jitter * design.kernel.diagonal(design.centers, trace.dtype)
     shares = jnp.where(jitter > 0, 1 - jitter * jnp.sum(whitening**2, axis=0), 0)
     rank = jnp.round(shares.sum()).astype(int) + design.unpenalised(int).sum()
     return jnp.maximum(lam.astype(trace.dtype), least), least, rank

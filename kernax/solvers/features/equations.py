@@ -8,16 +8,15 @@ import abc
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from kernax.arrays import Array, dot, materialised, safe_sqrt, stop_gradient, xp
+from kernax.engine import program
 from kernax.kernels import Kernel
 from kernax.linalg.gram import assemble, gram_blocks, inverse_root
 from kernax.parameters import Module
-from kernax.precision import Array, dot, safe_sqrt
 from kernax.solvers.base import residual_limit
 from kernax.solvers.problem import Trend
-from kernax.solvers.rows import Rows
+from kernax.solvers.rows import Data
 
 
 class Columns(NamedTuple):
@@ -28,12 +27,12 @@ class Columns(NamedTuple):
 
     def times(self, theta: Array) -> Array:
         """Aθ, in θ's dtype."""
-        weights, beta = jnp.split(theta, [self.features.shape[1]])
+        weights, beta = xp.split(theta, [self.features.shape[1]])
         return dot(self.features, weights.astype(self.features.dtype)).astype(theta.dtype) + dot(self.trend, beta)
 
     def sums(self, R: Array) -> Array:
         """AᵀR, in R's dtype."""
-        return jnp.hstack([dot(R.T.astype(part.dtype), part).astype(R.dtype) for part in self]).T
+        return xp.hstack([dot(R.T.astype(part.dtype), part).astype(R.dtype) for part in self]).T
 
 
 class Design(Module):
@@ -46,6 +45,10 @@ class Design(Module):
     def features(self, X: Array) -> Array:
         """(n, m). Its dtype is that of every array with an entry per row and feature."""
 
+    @abc.abstractmethod
+    def host_computes(self, rows: int) -> bool:
+        """Whether the host should compute the features of so many rows."""
+
     def columns(self, X: Array) -> Columns:
         """A(X)."""
         return Columns(self.features(X), self.trend.basis(X, X.dtype))
@@ -53,8 +56,8 @@ class Design(Module):
     def unpenalised(self, dtype: Any) -> Array:
         """(q,): 1 for each column of H, but 0 for a column of zeros, which the penalty then holds at 0."""
         if self.trend.kind != "linear":
-            return jnp.ones(int(self.trend.kind == "constant"), dtype)
-        return jnp.append(True, jnp.any(self.trend.whitening != 0, axis=0)).astype(dtype)
+            return xp.ones(int(self.trend.kind == "constant"), dtype)
+        return xp.append(True, xp.any(self.trend.whitening != 0, axis=0)).astype(dtype)
 
 
 class Basis(Module):
@@ -112,36 +115,36 @@ class Misfit(NamedTuple):
     total: Array
 
 
-def moments(basis: Basis, chunk: Rows) -> tuple[tuple, None]:
+def moments(basis: Basis, chunk: Data) -> tuple[tuple, None]:
     """A chunk's share of G, b and `left_out`."""
     strips, left_out = basis.strips(chunk.X)
     # Without the barrier, XLA takes the root again for every feature.
-    root, dtype = lax.optimization_barrier(safe_sqrt(chunk.weight)), strips[0].dtype
+    root, dtype = materialised(safe_sqrt(chunk.weight)), strips[0].dtype
     strips = [strip * root.astype(dtype) for strip in strips]
     Y = ((chunk.y - basis.design.trend.offset) * root[:, None]).astype(dtype)
-    sums = gram_blocks(strips), jnp.vstack([dot(strip, Y) for strip in strips]), jnp.sum(chunk.weight * left_out)
+    sums = gram_blocks(strips), xp.vstack([dot(strip, Y) for strip in strips]), xp.sum(chunk.weight * left_out)
     return jax.tree.map(lambda part: part.astype(root.dtype), sums), None
 
 
-@jax.jit
+@program
 def solve_normal(basis: Basis, sums: tuple) -> Normal:
     """Solve, given the sums of `moments`."""
     matrix = assemble(sums[0]) + basis.lam * basis.penalty()
     root = inverse_root(matrix)
-    condition = lax.stop_gradient(jnp.max(jnp.diagonal(matrix) * jnp.sum(root**2, axis=0)))
+    condition = stop_gradient(xp.max(xp.diagonal(matrix) * xp.sum(root**2, axis=0)))
     return Normal(dot(dot(root, sums[1]).T, root).T, root, condition, sums[2])
 
 
-def residuals(design: Design, columns: Columns, theta: Array, chunk: Rows) -> tuple[Misfit, Array]:
+def residuals(design: Design, columns: Columns, theta: Array, chunk: Data) -> tuple[Misfit, Array]:
     """A chunk's share of the `Misfit`, and its S²r."""
     Y, weight = chunk.y - design.trend.offset, chunk.weight[:, None]
     residual = Y - columns.times(theta)
     weighted = weight * residual
     slope = columns.sums(weighted)
-    return Misfit(slope, jnp.sum(weighted * residual, axis=0), jnp.sum(weight * Y**2, axis=0)), weighted
+    return Misfit(slope, xp.sum(weighted * residual, axis=0), xp.sum(weight * Y**2, axis=0)), weighted
 
 
-def misfit(shared: tuple[Design, Array], chunk: Rows) -> tuple[Misfit, None]:
+def misfit(shared: tuple[Design, Array], chunk: Data) -> tuple[Misfit, None]:
     """A chunk's share of the `Misfit` of (design, θ)."""
     design, theta = shared
     return residuals(design, design.columns(chunk.X), theta, chunk)[0], None
@@ -150,25 +153,25 @@ def misfit(shared: tuple[Design, Array], chunk: Rows) -> tuple[Misfit, None]:
 def excess(basis: Basis, normal: Normal, sums: Misfit) -> Array:
     """How far the minimised sum of squares lies above its true minimum, (t,)."""
     slope = basis.descent(normal.u, sums.slope)
-    return lax.stop_gradient(jnp.sum(dot(normal.root, slope) ** 2, axis=0))
+    return stop_gradient(xp.sum(dot(normal.root, slope) ** 2, axis=0))
 
 
 def relative_error(basis: Basis, normal: Normal, sums: Misfit) -> Array:
     """The true residual of the normal equations, in the norm that bounds ‖fit − exact fit‖ / ‖y‖ at the rows."""
-    total = lax.stop_gradient(sums.total)
-    return jnp.sqrt(jnp.max(excess(basis, normal, sums) / jnp.where(total > 0, total, 1)))
+    total = stop_gradient(sums.total)
+    return xp.sqrt(xp.max(excess(basis, normal, sums) / xp.where(total > 0, total, 1)))
 
 
 def least_quadratic(basis: Basis, u: Array, sums: Misfit) -> Array:
     """The minimised sum over λ, (t,). It equals rᵀ(K + λ / weight)⁻¹r, for r = y less its fitted trend."""
-    return sums.squares / basis.lam + jnp.sum(u * dot(basis.penalty(), u), axis=0)
+    return sums.squares / basis.lam + xp.sum(u * dot(basis.penalty(), u), axis=0)
 
 
 def spread(basis: Basis, normal: Normal) -> Array:
     """C, (M, M), such that θ has covariance CCᵀ."""
-    return basis.expand(jnp.sqrt(basis.lam) * normal.root.T)
+    return basis.expand(xp.sqrt(basis.lam) * normal.root.T)
 
 
 def well_conditioned(normal: Normal, dtype: Any) -> Array:
     """Whether rounding in G leaves the solution, and its covariance, meaningful."""
-    return normal.condition * jnp.finfo(dtype).eps <= residual_limit(dtype)
+    return normal.condition * xp.finfo(dtype).eps <= residual_limit(dtype)

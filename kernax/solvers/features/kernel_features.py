@@ -5,14 +5,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import qr, solve_triangular
 
+from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, xp
+from kernax.engine import host_available, program
+from kernax.kernels.base import Kernel
 from kernax.linalg.gram import as_strips
-from kernax.precision import Array, dot, full_precision, safe_sqrt
+from kernax.precision import full_precision
 from kernax.solvers.features.equations import Basis, Design
 from kernax.solvers.problem import Problem
-from kernax.solvers.rows import Rows
+from kernax.solvers.rows import Data
 
 # A column counts as a combination of others if they reproduce it to this many times √M·eps of its length.
 _RANK_MARGIN = 8
+
+
+def has_host_features(kernel: Kernel) -> bool:
+    """Whether the host can compute the kernel's features."""
+    return host_available() and all(part.closed_form for part in kernel.parts())
 
 
 def vanishing(dtype: jnp.dtype) -> float:
@@ -31,7 +39,10 @@ class KernelFeatures(Design):
 
     def features(self, X: Array) -> Array:
         features, variances = self.kernel.features(X)
-        return features * jnp.sqrt(variances + self.floor)
+        return features * xp.sqrt(variances + self.floor)
+
+    def host_computes(self, rows: int) -> bool:
+        return has_host_features(self.kernel)
 
 
 class PlainBasis(Basis):
@@ -44,14 +55,14 @@ class PlainBasis(Basis):
     present: Array
 
     def strips(self, X: Array) -> tuple[list[Array], Array]:
-        return as_strips(jnp.hstack(self.design.columns(X)).T), jnp.zeros(len(X), X.dtype)
+        return as_strips(xp.hstack(self.design.columns(X)).T), xp.zeros(len(X), X.dtype)
 
     def penalised(self) -> Array:
         """The penalty's diagonal before any change of basis, (M,)."""
-        return jnp.append(jnp.ones(len(self.present), self.lam.dtype), 1 - self.design.unpenalised(self.lam.dtype))
+        return xp.append(xp.ones(len(self.present), self.lam.dtype), 1 - self.design.unpenalised(self.lam.dtype))
 
     def penalty(self) -> Array:
-        return jnp.diag(self.penalised())
+        return xp.diag(self.penalised())
 
     def expand(self, u: Array) -> Array:
         return u
@@ -61,7 +72,7 @@ class PlainBasis(Basis):
 
     def dependent(self) -> Array:
         """How many columns are combinations of the others at the training rows."""
-        return jnp.zeros((), int)
+        return xp.zeros((), int)
 
 
 class WhiteBasis(PlainBasis):
@@ -78,9 +89,9 @@ class WhiteBasis(PlainBasis):
     null_slope: Array
 
     def strips(self, X: Array) -> tuple[list[Array], Array]:
-        rows = dot(self.matrix.T, jnp.hstack(self.design.columns(X)).T)
-        zero = self.null_slope * (rows - lax.stop_gradient(rows))
-        return as_strips(jnp.where(self.null[:, None], zero, rows)), jnp.zeros(len(X), X.dtype)
+        rows = dot(self.matrix.T, xp.hstack(self.design.columns(X)).T)
+        zero = self.null_slope * (rows - stop_gradient(rows))
+        return as_strips(xp.where(self.null[:, None], zero, rows)), xp.zeros(len(X), X.dtype)
 
     def penalty(self) -> Array:
         return dot(self.matrix.T * self.penalised(), self.matrix)
@@ -89,7 +100,7 @@ class WhiteBasis(PlainBasis):
         return dot(self.matrix, u)
 
     def reduce(self, sums: Array) -> Array:
-        return jnp.where(self.null[:, None], 0, dot(self.matrix.T, sums))
+        return xp.where(self.null[:, None], 0, dot(self.matrix.T, sums))
 
     def log_volume(self) -> Array:
         return self.volume
@@ -98,16 +109,16 @@ class WhiteBasis(PlainBasis):
         return self.null.sum()
 
 
-@jax.jit
+@program
 def plain_basis(problem: Problem, row: Array) -> PlainBasis:
     """The features of the problem's kernel as they are. λ = 0 is solved as the limit of small λ."""
     small = vanishing(row.dtype)
     lam = problem.lam.astype(row.dtype) + small
-    design = KernelFeatures(problem.kernel, problem.trend, lax.stop_gradient(lam) * small)
+    design = KernelFeatures(problem.kernel, problem.trend, stop_gradient(lam) * small)
     return PlainBasis(design, lam, problem.kernel.features(row)[1] > 0)
 
 
-def triangle(design: Design, chunk: Rows) -> tuple[Array, None]:
+def triangle(design: Design, chunk: Data) -> tuple[Array, None]:
     """R, (M, M), with RᵀR = AᵀS²A over a chunk. Unlike that product, it does not square the condition number."""
     columns = jnp.hstack(design.columns(chunk.X)) * safe_sqrt(chunk.weight)[:, None]
     short = max(columns.shape[1] - len(columns), 0)

@@ -3,10 +3,9 @@
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 
-from kernax.precision import Array, dot
+from kernax.arrays import Array, dot, xp
+from kernax.engine import resident
 from kernax.solvers.base import Posterior
 from kernax.solvers.features.equations import Design
 
@@ -24,6 +23,9 @@ class FeaturePosterior(Posterior):
     def size(self) -> int:
         return len(self.theta)
 
+    def host_predicts(self, rows: int) -> bool:
+        return self.design.host_computes(rows)
+
     def mean(self, Z: Array) -> Array:
         signal = self.design.columns(Z).times(self.theta)
         return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)
@@ -32,10 +34,14 @@ class FeaturePosterior(Posterior):
         return self.least_quadratic
 
     def build_cache(self) -> Array:
-        return jax.device_put(self.spread)
+        return resident(self.spread)
+
+    def moments(self, cache: Any, Z: Array) -> Array:
+        return xp.column_stack([self.mean(Z), self.variance(cache, Z)])
 
     def variance(self, cache: Any, Z: Array) -> Array:
-        return jnp.sum(self._deviations(cache, Z) ** 2, axis=1)
+        """The function's variance, (m,)."""
+        return xp.sum(self._deviations(cache, Z) ** 2, axis=1)
 
     def covariance(self, cache: Any, Z: Array) -> Array:
         deviations = self._deviations(cache, Z)

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from kernax.arrays import Array, dot, safe_sqrt
 from kernax.kernels import Kernel
 from kernax.linalg.tiles import padded_size
-from kernax.precision import Array, dot, full_precision, safe_sqrt
-from kernax.solvers.base import Folds, Job, Solver, nan_unless, residual_limit
+from kernax.parameters import replace
+from kernax.precision import full_precision
+from kernax.solvers.base import Evidence, Folds, HeldOut, Job, Solver, nan_unless, residual_limit
 from kernax.solvers.features.equations import (
     Basis,
     Normal,
@@ -22,8 +24,8 @@ from kernax.solvers.features.equations import (
     well_conditioned,
 )
 from kernax.solvers.folds import fold_memory, leave_folds_out
-from kernax.solvers.problem import Data, Problem
-from kernax.solvers.rows import Pass, Rows
+from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Data, Pass
 
 # Up to this many rows are padded, so that nearby sizes share compiled code. More are never copied.
 _MOST_PADDED_ROWS = 16384
@@ -55,14 +57,15 @@ class FeatureSolver(Solver):
     def sweep(self, visit: Any, shared: Any, problem: Problem, **options: Any) -> tuple[Any, Any]:
         """One `Pass` over the rows."""
         size = min(padded_size(len(problem.data.X)), self.chunk_rows(problem))
-        return Pass(visit, size, **options).over(problem.data.arrays, shared)
+        return Pass(visit, size, **options).over(problem.data, shared)
 
     def total(self, visit: Any, shared: Any, problem: Problem) -> Any:
         """The sum of `visit` over the rows."""
         return self.sweep(visit, shared, problem)[0]
 
-    def lay_out(self, data: Data) -> Data:
-        return data.padded() if len(data.X) <= _MOST_PADDED_ROWS else data
+    def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
+        data = problem.data
+        return replace(problem, data=data.padded() if len(data.X) <= _MOST_PADDED_ROWS else data, on_host=False)
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         (rows, outputs), columns = problem.data.y.shape, problem.data.X.shape[1]
@@ -77,7 +80,7 @@ class FeatureSolver(Solver):
         """Build the normal equations, and solve them."""
         return solve_normal(basis, self.total(moments, basis, problem))
 
-    def evidence(self, problem: Problem) -> tuple[Array, Array]:
+    def evidence(self, problem: Problem) -> Evidence:
         basis, lam, weight = self.basis(problem), problem.lam, problem.data.weight.astype(problem.lam.dtype)
         normal = self.normal(basis, problem)
         # Summing the residuals anew avoids yᵀy − bᵀu, which cancels when there is little noise.
@@ -94,10 +97,10 @@ class FeatureSolver(Solver):
 
         accurate = jnp.all(excess(basis, normal, sums) / lam <= residual_limit(problem.dtype) * (quadratic + 1))
         # Adding tr(S²(K − Q))/λ makes this a lower bound on the likelihood of K (Titsias, 2009).
-        result = quadratic.astype(problem.dtype), (logdet + normal.left_out / lam).astype(problem.dtype)
+        result = Evidence(quadratic.astype(problem.dtype), (logdet + normal.left_out / lam).astype(problem.dtype))
         return nan_unless(accurate & _faithful(basis, normal, problem), result)
 
-    def held_out(self, problem: Problem, folds: Folds) -> tuple[Array, Array, Array]:
+    def held_out(self, problem: Problem, folds: Folds) -> HeldOut:
         basis = self.basis(problem)
         normal = self.normal(basis, problem)
         if folds is not None:
@@ -109,7 +112,7 @@ class FeatureSolver(Solver):
         # Inflation is 1 / (1 − leverage), and the subtraction keeps only so many digits.
         accurate = jnp.all(inflation > 0) & (inflation.max() * jnp.finfo(inflation.dtype).eps ** 0.8 <= 1)
         weight = jnp.where(weight > 0, weight, 1)
-        result = residual / jnp.sqrt(weight)[:, None], problem.lam * inflation / weight, left_out
+        result = HeldOut(residual / jnp.sqrt(weight)[:, None], problem.lam * inflation / weight, left_out)
         result = jax.tree.map(lambda leaf: leaf.astype(problem.dtype), result)
         return nan_unless(accurate & _faithful(basis, normal, problem), result)
 
@@ -120,7 +123,7 @@ def _faithful(basis: Basis, normal: Normal, problem: Problem) -> Array:
     return well_conditioned(normal, normal.root.dtype) & ~raised
 
 
-def _influences(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]:
+def _influences(shared: tuple[Basis, Normal], chunk: Data) -> tuple[None, tuple]:
     """Sr, and U = SAPRᵀ, for which UUᵀ maps Sy to its fit."""
     (basis, normal), root = shared, safe_sqrt(chunk.weight)[:, None]
     strips, left_out = basis.strips(chunk.X)
@@ -129,6 +132,6 @@ def _influences(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]
     return None, (root * (chunk.y - basis.design.trend.offset - fitted), root * influence, left_out)
 
 
-def _leverages(shared: tuple[Basis, Normal], chunk: Rows) -> tuple[None, tuple]:
+def _leverages(shared: tuple[Basis, Normal], chunk: Data) -> tuple[None, tuple]:
     residual, influence, left_out = _influences(shared, chunk)[1]
     return None, (residual, jnp.sum(influence**2, axis=1), left_out)

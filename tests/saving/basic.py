@@ -1,9 +1,5 @@
-"""The objects in version_1.safetensors, which stands for the files that users hold.
+"""A fit by each solver and each estimator, as the stored files hold them."""
 
-`python -m tests.saving.version_1` writes it. Once the format is released, that file must never change.
-"""
-
-from pathlib import Path
 from unittest import mock
 
 import jax.numpy as jnp
@@ -13,8 +9,6 @@ from sklearn.gaussian_process import kernels as gp
 
 import kernax as kx
 from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
-
-PATH = Path(__file__).with_suffix(".safetensors")
 
 X, Y = np.random.RandomState(0).normal(size=(2, 20, 2))
 TABLE = pd.DataFrame({"size": X[:, 0], "day": pd.date_range("2020-01-01", periods=20), "kind": ["a", "b"] * 10})
@@ -56,9 +50,3 @@ def others():
         [kx.MarginalLikelihood(), kx.LeaveOneOut(), kx.GCV(), kx.KFold(3), kx.Holdout(X, Y), kx.LogNormal()],
         kx.lam_path(kx.Ridge(kx.RBF()), X, Y, [0.1]),
     ]
-
-
-if __name__ == "__main__":
-    models = fitted()
-    recorded = {name: answers(model) for name, model in models.items()}
-    kx.save({"models": models, "answers": recorded, "others": others()}, PATH)

@@ -1,0 +1,100 @@
+"""One spelling for each formula: `xp` is `jax.numpy` while JAX traces, and NumPy otherwise."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
+
+T = TypeVar("T")
+
+Array: TypeAlias = jax.Array | np.ndarray
+
+# Up to this many multiplications, NumPy's BLAS uses no threads.
+_SMALL_PRODUCT = 1 << 17
+
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def transforming() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or another JAX transform."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
+class _Namespace:
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(jnp if transforming() else np, name)
+
+
+# Outside a transform, each call to `jax.numpy` would compile a program for its shapes.
+if TYPE_CHECKING:
+    xp = jnp
+else:
+    xp = _Namespace()
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """`value` as a NumPy array, or None if it is traced."""
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return None
+
+
+def namespace(*arrays: Array) -> Any:
+    """The library that leaves these arrays where they are: NumPy, unless one of them is JAX's."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def stop_gradient(tree: T) -> T:
+    """`tree`, with no derivative."""
+    return jax.lax.stop_gradient(tree) if transforming() else tree
+
+
+def materialised(tree: T) -> T:
+    """`tree`, computed once and stored, where XLA would fuse it into each of its uses."""
+    return jax.lax.optimization_barrier(tree) if transforming() else tree
+
+
+def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """Call one of two functions, on a condition that may be traced."""
+    return jax.lax.cond(condition, if_true, if_false) if transforming() else (if_true if condition else if_false)()
+
+
+def safe_sqrt(value: Array) -> Array:
+    """√max(value, 0), with derivative 0 instead of infinity at 0. NaN stays NaN."""
+    if not transforming():
+        return np.sqrt(np.maximum(value, 0))
+    zero = value <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
+
+
+def dot(left: Array, right: Array) -> Array:
+    """The matrix product at full precision. NVIDIA cards otherwise round float32 operands to TF32."""
+    if transforming():
+        return jnp.matmul(left, right, precision="highest")
+    left, right = np.asarray(left), np.asarray(right)
+    if left.ndim < 2 or right.ndim < 2 or left.shape[-2] * left.shape[-1] * right.shape[-1] <= _SMALL_PRODUCT:
+        return left @ right
+    if left.ndim == 3:
+        return np.stack(list(map(dot, left, right)))
+    # NumPy and SciPy each ship a BLAS, whose idle threads slow the other's. LAPACK is SciPy's, so products are too.
+    a, b = (array if array.flags.fnc else array.T for array in (right, left))
+    return get_blas_funcs("gemm", (a, b))(1.0, a, b, trans_a=a is right, trans_b=b is left).T
+
+
+def inverse(matrix: Array) -> Array:
+    """The inverse of a matrix, or of each of a stack. It is not finite where one is singular."""
+    if matrix.shape[-1] <= 1:
+        return 1 / matrix
+    if transforming():
+        with jax.default_matmul_precision("highest"):
+            return jnp.linalg.inv(matrix)
+    if matrix.ndim == 3:
+        return np.stack(list(map(inverse, matrix)))
+    *_, result, failed = get_lapack_funcs("gesv", (matrix,))(matrix, np.eye(len(matrix), dtype=matrix.dtype))
+    return result * np.nan if failed else result

@@ -1,0 +1,51 @@
+"""Factoring a matrix that is stored whole: by SciPy on concrete arrays, and by JAX on traced ones.
+
+A factor is the upper triangle of U, where the matrix is UᵀU. The other triangle holds anything.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import lax
+from scipy.linalg import get_blas_funcs, get_lapack_funcs
+
+from kernax.arrays import Array, dot, transforming
+from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
+
+
+def upper_root(matrix: Array) -> Array:
+    """U, which takes over a concrete matrix's memory. Its diagonal is NaN unless the matrix is positive definite."""
+    if transforming():
+        return lax.linalg.cholesky(matrix, symmetrize_input=False).T
+    lower, failed = get_lapack_funcs("potrf", (matrix,))(matrix.T, lower=True, overwrite_a=True, clean=False)
+    if failed:
+        np.fill_diagonal(lower, np.nan)
+    return lower.T
+
+
+def divide(upper: Array, columns: Array, transpose: bool) -> Array:
+    """U⁻¹ · columns, or U⁻ᵀ · columns."""
+    if transforming():
+        return lax.linalg.triangular_solve(upper, columns, left_side=True, transpose_a=transpose)
+    return get_blas_funcs("trsm", (upper,))(1.0, upper.T, columns, lower=True, trans_a=not transpose)
+
+
+def inverse_from_root(upper: Array) -> Array:
+    """(UᵀU)⁻¹, which takes over a concrete factor's memory."""
+    if transforming():
+        half = divide(upper, jnp.eye(len(upper), dtype=upper.dtype), False)
+        return dot(half, half.T)
+    matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
+    tile = tiles_of(matrix, HOST_TILE)
+    for i, j in lower_pairs(-(-len(matrix) // HOST_TILE)):
+        np.copyto(tile(i, j), tile(j, i).T, where=i != j or np.tri(len(tile(i, i)), dtype=bool))
+    return matrix
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of a symmetric matrix; NaN if it is not finite."""
+    if transforming():
+        return jnp.linalg.eigh(matrix, symmetrize_input=False)
+    if not np.isfinite(matrix).all():
+        return matrix[0] * np.nan, matrix * np.nan
+    return scipy.linalg.eigh(matrix.T, overwrite_a=True, check_finite=False, driver="evd")

@@ -1,0 +1,155 @@
+"""The records that a file may hold, and how each maps to a live class.
+
+The names of records and fields are the format, and never change. A refactoring changes only what they map to. Places
+are resolved on demand, so that scikit-learn is imported only for a file that needs it.
+"""
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kernax.arrays import Array
+from kernax.kernels.base import Kernel
+from kernax.kernels.input_maps import After
+from kernax.solvers.dual.detrending import Detrended
+from kernax.solvers.dual.posterior import DualPosterior
+from kernax.solvers.features.centers import CenterFeatures
+from kernax.solvers.features.kernel_features import KernelFeatures
+from kernax.solvers.nystrom import NystromPosterior
+from kernax.solvers.primal import PrimalPosterior
+from kernax.solvers.problem import Trend
+
+
+class Record(NamedTuple):
+    """One kind of record.
+
+    Attributes:
+        place: The live class.
+        fields: "name" for the attribute of that name, or "name=path" for another.
+        build: Makes the object from the fields, where setting attributes would not.
+        is_open: Whether it holds just those of its public attributes that are set, as scikit-learn's objects do.
+    """
+
+    place: str
+    fields: str = ""
+    build: Callable | None = None
+    is_open: bool = False
+
+    def paths(self) -> dict[str, str]:
+        """Where each field is in a live object."""
+        return {field.partition("=")[0]: field.rpartition("=")[2] for field in self.fields.split()}
+
+    def read(self, value: Any) -> dict[str, Any]:
+        """The fields of a live object."""
+        if not self.is_open:
+            return {name: operator.attrgetter(path)(value) for name, path in self.paths().items()}
+        # What is computed on demand is saved, so that a later rule cannot change it.
+        getattr(value, "_settle", lambda: None)()
+        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
+
+
+def _dual(alpha: Array, beta: Array, solved_basis: Array, inverse_gram: Array, **fields: Any) -> DualPosterior:
+    return DualPosterior(solution=Detrended(alpha, beta, solved_basis, inverse_gram), **fields)
+
+
+def _primal(kernel: Kernel, trend: Trend, floor: Array, **fields: Any) -> PrimalPosterior:
+    return PrimalPosterior(KernelFeatures(kernel, trend, floor), **fields)
+
+
+def _nystrom(kernel: Kernel, trend: Trend, centers: Array, jitter: float, **fields: Any) -> NystromPosterior:
+    return NystromPosterior(CenterFeatures(kernel, trend, centers, fields["dtype"], jitter), **fields)
+
+
+def _plain(module: str, **fields: str) -> dict[str, Record]:
+    return {name: Record(f"kernax.{module}:{name}", names) for name, names in fields.items()}
+
+
+def _open(module: str, names: str, prefix: str = "") -> dict[str, Record]:
+    return {prefix + name: Record(f"{module}:{name}", is_open=True) for name in names.split()}
+
+
+_FEATURES = "kernel=design.kernel trend=design.trend theta spread least_quadratic dtype"
+
+RECORDS: dict[str, Record] = {
+    **_plain(
+        "kernels", RBF="lengthscale", Matern="lengthscale nu", RationalQuadratic="lengthscale alpha",
+        Laplacian="lengthscale", Periodic="lengthscale period", SpectralMixture="weight frequency lengthscale",
+        Linear="offset", Polynomial="degree scale offset", Constant="value", Precomputed="matrix", Sum="terms",
+        Product="factors", Power="kernel exponent", OnColumns="kernel columns mask_length",
+    ),
+    "After": Record("kernax.kernels:After", "kernel function", lambda kernel, function: After(kernel, function)),
+    **_plain("likelihoods", Gaussian=""),
+    **_plain(
+        "solvers", Auto="", Cholesky="", Eigen="", Primal="", ConjugateGradient="tol memory max_iterations probes",
+        Nystrom="centers count variances", Report="solver ok residual rank jitter iterations note",
+    ),
+    **_plain(
+        "model", Ridge="kernel lam mean solver scale dtype likelihood",
+        Fit="model solution=posterior report input_shape output_shape column_names",
+    ),
+    **_plain("solvers.problem", Trend="kind offset centre whitening"),
+    "Observations": Record("kernax.solvers.rows:Data", "X y weight"),
+    "DualSolution": Record(
+        "kernax.solvers.dual.posterior:DualPosterior",
+        "solver kernel lam X root_weight trend alpha=solution.alpha beta=solution.beta "
+        "solved_basis=solution.solved_basis inverse_gram=solution.inverse_gram",
+        _dual,
+    ),
+    "PrimalSolution": Record(
+        "kernax.solvers.primal:PrimalPosterior", f"{_FEATURES} floor=design.floor alpha present", _primal
+    ),
+    "NystromSolution": Record(
+        "kernax.solvers.nystrom:NystromPosterior",
+        f"{_FEATURES} centers=design.centers jitter=design.jitter lam observations", _nystrom,
+    ),
+    **_plain(
+        "objectives", MarginalLikelihood="", LeaveOneOut="score", GCV="score", KFold="k groups score",
+        Holdout="validation output_shape column_names score",
+    ),
+    **_plain("objectives.path", LamPath="lams leave_one_out gcv likelihood degrees_of_freedom"),
+    **_plain(
+        "tuning", LogNormal="median sigma",
+        TuneResult="model loss loss_name rows converged message history trajectory evaluations",
+    ),
+    **_open("kernax.estimators", "KernelRegressor KernelClassifier KernelRidge"),
+    **_plain("estimators.base", LeftOut="residual variance"),
+    **_plain(
+        "estimators.default_kernel", TableMatern="lengthscale nu groups categorical",
+        Standardised="source centre unit far",
+    ),
+    **_plain("estimators.given_kernel", Indicated="source level"),
+    **_plain("estimators.table", Column="name kind levels origin"),
+    "Sample": Record("kernax.estimators.rows:Rows", "X y weight position"),
+    **_open(
+        "sklearn.gaussian_process.kernels",
+        "RBF Matern RationalQuadratic ExpSineSquared DotProduct ConstantKernel WhiteKernel PairwiseKernel "
+        "Sum Product Exponentiation",
+        prefix="sklearn.",
+    ),
+    **_open(
+        "sklearn.model_selection",
+        "KFold GroupKFold StratifiedKFold StratifiedGroupKFold LeaveOneOut LeaveOneGroupOut PredefinedSplit",
+        prefix="sklearn.",
+    ),
+}  # fmt: skip
+
+SPARSE = {name: f"scipy.sparse:{name}" for name in ("csr_array", "csc_array", "csr_matrix", "csc_matrix")}
+
+
+@functools.cache
+def class_named(name: str) -> type:
+    """The live class of the record with this name."""
+    if name not in RECORDS:
+        raise ValueError(f"it names the unknown class {name!r}")
+    return pkgutil.resolve_name(RECORDS[name].place)
+
+
+def name_of(cls: type) -> str | None:
+    """The name of the record for exactly this class, if it has one."""
+    package, ending = cls.__module__.partition(".")[0] + ".", f":{cls.__name__}"
+    for name, (place, *_) in RECORDS.items():
+        if place.endswith(ending) and place.startswith(package) and class_named(name) is cls:
+            return name
+    return None

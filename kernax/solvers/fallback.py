@@ -1,0 +1,40 @@
+"""The one loop that moves on when a fit fails."""
+
+import itertools
+
+import numpy as np
+
+from kernax.arrays import transforming
+from kernax.engine import engine
+from kernax.parameters import replace
+from kernax.precision import to_numpy
+from kernax.solvers.base import Solution, Solver, SolverError
+from kernax.solvers.problem import Problem
+
+
+def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
+    """The first fit that succeeds: by each solver in turn, and then with jitter. A traced fit has only one attempt."""
+    jittered = ((solver, jitter) for solver in plan for jitter in solver.jitters(problem))
+    failure, notes = None, []
+    for solver, jitter in itertools.chain(((solver, 0.0) for solver in plan), jittered):
+        posed = solver.lay_out(replace(problem, lam=np.asarray(problem.lam + jitter)) if jitter else problem, "fit")
+        try:
+            with engine(posed.on_host):
+                posterior, cache, report = solver.fit(posed)
+            if not transforming() and not report.ok:
+                raise SolverError(solver.failure(problem))
+        except SolverError as error:
+            failure = error
+            notes.append(f"{type(solver).__name__} {'did not converge' if solver.iterates else 'failed its checks'}.")
+            continue
+        if solver.iterates and len(plan) > 1:
+            # Each variance would be an iterative solve of its own, so they come from a factor, built when first needed.
+            posterior = replace(posterior, solver=plan[1])
+        if not transforming():
+            posterior, report = to_numpy((posterior, report))
+            if (jitter := jitter + report.jitter) > 0:
+                notes = [f"The system is singular to working precision, so {jitter:.2g} was added to λ."]
+            report = replace(report, jitter=jitter, note=" ".join([*notes, report.note]).strip())
+        return Solution(posterior.trimmed(len(problem.data.X)), cache, report)
+    assert failure is not None
+    raise failure

@@ -1,0 +1,84 @@
+"""Choosing a solver by what each says of itself, and how many rows it can afford."""
+
+import math
+
+import numpy as np
+
+from kernax.arrays import transforming
+from kernax.device import fits_in_memory, free_memory, on_cpu
+from kernax.kernels.base import Kernel
+from kernax.solvers.base import Job, Solver, cheaper_than_exact
+from kernax.solvers.cholesky import Cholesky
+from kernax.solvers.conjugate_gradient import ConjugateGradient
+from kernax.solvers.eigen import Eigen
+from kernax.solvers.nystrom import Nystrom
+from kernax.solvers.primal import Primal
+from kernax.solvers.problem import Problem
+
+_DIRECT = Primal(), Cholesky()
+
+# Primal comes first: it resolves features whose scales Eigen could not tell apart.
+_SINGULAR = Primal(), Eigen()
+
+# For each size of float, with a tolerance at which predictions do not jump at the switch.
+_ITERATIVE = {8: ConjugateGradient(1e-6), 4: ConjugateGradient(1e-3)}
+
+# Past this many rows, the estimators approximate.
+MOST_EXACT_ROWS = 50_000
+
+# Nyström's centres are as many as n·m² allows within this, in steps of 512 and between these two.
+_NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
+
+
+class Auto(Solver):
+    """Pick the exact solver that should be quickest and fits in memory, and move on to another if it fails.
+
+    `Primal` takes kernels with few features, `Eigen` takes λ = 0, `ConjugateGradient` takes fits of more than about
+    30,000 rows or too many for the memory, and `Cholesky` takes the rest. It never approximates the model.
+    `fit.report` names the solver, and notes any that failed. Under a JAX transform it never looks at values.
+
+    Example:
+        >>> import kernax as kx
+        >>> kx.Ridge(kx.RBF(), lam=0.0).fit([0.0, 1.0], [1.0, 2.0]).report.solver
+        'Eigen'
+    """
+
+    def basis_size(self, kernel: Kernel, columns: int) -> float:
+        return kernel.feature_count(columns)
+
+    def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
+        def fits(solver: Solver) -> bool:
+            return fits_in_memory(solver.memory_needed(problem, job))
+
+        direct = [solver for solver in _DIRECT if solver.cost(problem, job) < math.inf and fits(solver)]
+        quickest = min(direct, key=lambda solver: solver.cost(problem, job), default=None)
+        if job != "fit":
+            return (quickest or Cholesky()).plan(problem, job)
+        if quickest is not None and not quickest.factors_kernel:
+            return (quickest,)
+        singular = [solver for solver in _SINGULAR if solver.resolves_singular(problem) and fits(solver)]
+        if not transforming() and problem.lam == 0:
+            return (*singular, Eigen())[0].plan(problem, job)
+        iterative = _ITERATIVE[problem.dtype.itemsize]
+        if quickest is None:
+            return iterative.plan(problem, job)
+        # A traced fit cannot fall back, so it takes the surer solver. A concrete one gives up when it has cost as much.
+        budget = quickest.cost(problem, job)
+        if not transforming() and (limited := iterative.within(budget, problem)) and fits(limited):
+            return limited, quickest, *singular
+        return quickest, *singular
+
+
+def affordable(kernel: Kernel, rows: int, columns: int) -> Solver:
+    """The solver for a caller that accepts an approximation where the exact model would take too long."""
+    if rows <= MOST_EXACT_ROWS or kernel.feature_count(columns) <= _MOST_CENTERS:
+        return Auto()
+    return Nystrom(int(np.clip(np.sqrt(_NYSTROM_WORK / rows) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)))
+
+
+def most_tuned_rows(basis: float, dtype: np.dtype) -> float:
+    """The rows at which a loss and its gradient take a few seconds, for a solver of this `basis_size`."""
+    budget = 8192 if on_cpu() else 32768
+    if cheaper_than_exact(basis, budget):
+        return budget**3 / (8 * basis**2)
+    return min(budget, int(np.sqrt(free_memory() / (8 * dtype.itemsize))))

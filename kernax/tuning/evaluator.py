@@ -1,0 +1,136 @@
+"""A loss as a function of the vector of free parameters."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from kernax.arrays import Array, dot, stop_gradient, xp
+from kernax.engine import engine
+from kernax.linalg.host_system import system_of
+from kernax.model import Ridge
+from kernax.objectives.base import Loss, expanded_parameters
+from kernax.parameters import replace
+from kernax.precision import to_numpy
+from kernax.solvers.cholesky import least_pivot
+from kernax.solvers.rows import Data
+from kernax.tuning.space import Space
+
+# A floor below this share of λ does not count in the derivatives.
+_NEGLIGIBLE_FLOOR = 1e-7
+
+
+class Point(NamedTuple):
+    """One evaluation. `value`, `gradient` and `curvature` are in nats, with priors; `loss` is the objective's.
+
+    A failed evaluation has an infinite `value`.
+    """
+
+    vector: np.ndarray
+    model: Ridge
+    loss: float
+    value: float
+    gradient: np.ndarray
+    curvature: np.ndarray | None
+
+
+def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tuple[Ridge, Array | None]:
+    """The model with λ raised by `floor` times the largest weighted k(x, x), and the row where that is.
+
+    Noise-free data then settles where K + λI can still be factored, instead of running into failed factorisations.
+    """
+    model = space.model(vector)
+    if floor is None:
+        return model, None
+    sizes = model.kernel.runnable().diagonal(data.X, model.dtype) * data.weight
+    lam = model.lam + floor * sizes.max()
+    # The upper bound holds the value and not the slope, so that a step can leave it.
+    lam = xp.minimum(stop_gradient(lam), space.lam_limits[1]) + (lam - stop_gradient(lam))
+    return replace(model, lam=xp.asarray(lam)), sizes.argmax()
+
+
+@eqx.filter_jit
+def _by_jax(space: Space, loss: Loss, floor: Array | None, vector: Array) -> tuple:
+    def value(vector: Array) -> tuple[Array, Array]:
+        model = model_at(space, loss.problem.data, floor, vector)[0]
+        return loss(model), model.lam
+
+    return jax.value_and_grad(value, has_aux=True)(vector)
+
+
+class Evaluator:
+    """Gives the `Point` at a vector: from the loss's own expansion if that covers the free parameters, or else by JAX.
+
+    Args:
+        tick: Called after each evaluation.
+        curved: Whether the caller has a use for curvature.
+        least_floor: The floor of `model_at` is at least this.
+        capacity: The rows of a compiled program to share.
+
+    Attributes:
+        anchor: If set, (centre, sigma) of a weak pull that keeps a subset's optimum off the plateaus.
+        reference: A typical loss, which sets the scale of objectives whose units are unknown.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        loss: Loss,
+        tick: Callable[[], Any],
+        curved: bool = True,
+        least_floor: float = 0.0,
+        capacity: int = 0,
+    ):
+        self.space, self.tick, self.reference = space, tick, 1.0
+        self.anchor: tuple[np.ndarray, float] | None = None
+        leaves, self.data = expanded_parameters(space.template), loss.problem.data
+        self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
+        self._free = np.flatnonzero(
+            [bool(space.slot(leaf.path)) for leaf in leaves for _ in range(np.size(leaf.value))]
+        )
+        if not (self.curved and loss.problem.on_host):
+            arrays, rest = eqx.partition(loss.for_xla(capacity), eqx.is_array)
+            loss = eqx.combine(jax.device_put(arrays), rest)
+        self.loss, self.floor, dtype = loss, None, loss.problem.dtype
+        if (
+            space.lam_limits is not None
+            and space.lam_limits[0] == 0
+            and (loss.solver.factors_kernel or loss.solver.iterates)
+        ):
+            self.floor = np.array(
+                max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(len(self.data.X), dtype), least_floor)
+            )
+
+    def __call__(self, vector: np.ndarray) -> Point:
+        with engine(host=True):
+            model, (loss, gradient, curvature) = (self._expand if self.curved else self._differentiate)(vector)
+            self.tick()
+            value, slope = self.loss.in_nats(float(loss), self.reference)
+            penalty, pull, stiffness = self.space.expand_penalty(vector)
+            value, gradient = value + penalty, slope * gradient + pull
+            if self.anchor is not None:
+                offset, sigma = vector - self.anchor[0], self.anchor[1]
+                value, gradient = value + offset @ offset / (2 * sigma**2), gradient + offset / sigma**2
+                stiffness = stiffness + sigma**-2
+            if curvature is not None:
+                curvature = np.where(np.isfinite(curvature), slope * curvature, 0) + np.diag(stiffness)
+        failed = not (np.isfinite(value) and np.isfinite(gradient).all())
+        return Point(vector, model, float(loss), np.inf if failed else float(value), gradient, curvature)
+
+    def _differentiate(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
+        (loss, lam), gradient = to_numpy(_by_jax(self.space, self.loss, self.floor, vector))
+        model = self.space.model(vector)
+        return model if self.floor is None else replace(model, lam=lam), (loss, gradient, None)
+
+    def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
+        model, row = model_at(self.space, self.data, self.floor, vector)
+        loss, gradient, curvature = self.loss.run(type(self.loss).expand, model)
+        # How the expansion's parameters change with the vector.
+        chain = np.eye(len(gradient))[:, self._free] * (units := self.space.units(vector))
+        if row is not None and model.lam > (1 + _NEGLIGIBLE_FLOOR) * units[-1]:
+            X, _, weight = self.data.subset(slice(row, row + 1))
+            alone = system_of(model.kernel, model.lam, X, np.sqrt(weight))
+            chain[-1] += self.floor * alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:-1] @ chain[:-1]
+        return model, (loss, gradient @ chain, dot(chain.T, dot(curvature, chain)))
