@@ -16,7 +16,7 @@ from benchmarks.results import Results
 from benchmarks.runner import describe_machine, measure_case
 from benchmarks.suites import SUITES
 
-CPU_TARGETS = ["core", "validation", "estimators", "scale"]
+CPU_TARGETS = ["first", "core", "validation", "estimators", "scale"]
 GPU_SECONDS = 580.0  # ten minutes, less the time to report
 
 

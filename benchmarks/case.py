@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 DEGREE = 3  # of the polynomial kernel
+REFITS = 300  # fits, each with one more row than the last
 TUNING_EVALUATIONS = 20  # what the floor allows a whole tuning run
 
 
@@ -14,13 +15,15 @@ class Target:
 
     `speedup` is a least multiple of the fastest peer's speed. The others are upper limits: `floor` a multiple of the
     floor, `seconds` and `bytes` absolute, or multiples of the case named by `of`. `width` is the sweep's rule: never
-    behind a peer, and above 0.1 s either twice as fast or within 1.3 times the floor.
+    behind a peer, and above 0.1 s either twice as fast or within 1.3 times the floor. The clock `wait` is
+    first less warm. With `pool`, times are summed over the cases whose names start so.
     """
 
     kind: Literal["speedup", "floor", "seconds", "bytes", "width"]
     value: float = 1.0
-    clock: Literal["cold", "first", "warm"] = "warm"
+    clock: Literal["cold", "first", "warm", "wait"] = "warm"
     of: str | None = None
+    pool: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Case:
     objective: str = "likelihood"
     estimator: str | None = None  # go through this estimator instead of the core
     batch: int | None = None  # predict only this many of the test rows
+    after: str | None = None  # a kernel with which the process has already done this job, on a table of another shape
 
     # The check: equal answers, or a loss or test error no worse than each peer's
     compare: Literal["answers", "loss", "error"] = "answers"
@@ -71,6 +75,10 @@ class Case:
             centers=self.centers and min(self.centers, 100),
             at_most=None,
         )
+
+    def earlier(self) -> "Case":
+        """The job that came before this one."""
+        return replace(self, n=min(self.n + 37, 400), d=self.d + 1, kernel=str(self.after), data=None, after=None)
 
     def generated(self) -> "Case":
         """The same job on generated data of the same shape."""
@@ -102,6 +110,10 @@ class Case:
             "gradient": gradient,
             "tune": tune,
             "tune_predict": tune + fit + predict,
+            "tune_error_bars": tune + fit + predict + m * size**2,
+            "refits": REFITS * (fit + predict),
+            "import_process": 0,
+            "load_process": 0,
             "choose_lam": 10 * n**3 / 3,
             "fit": fit,
             "fit_predict": fit + predict,

@@ -60,7 +60,7 @@ class Jobs:
     def parameters(self) -> dict[str, Any]:
         """The positive values that are differentiated or tuned, as a tree."""
         terms: list[dict[str, Any]] = [{"factors": [self._values(name) for name in term]} for term in self.terms]
-        if len(terms) > 1 or self.case.job in ("gradient", "tune", "tune_predict"):
+        if len(terms) > 1 or self.case.job in ("gradient", "tune", "tune_predict", "tune_error_bars"):
             for index, term in enumerate(terms):
                 term["amplitude"] = 0.5**index
         return {"terms": terms, "lam": self.case.lam}

@@ -95,6 +95,12 @@ class Judge:
         seconds, floor = ours[target.clock], self.results.floor(case, ours)
         if target.kind == "floor":
             return verdict(f"≤ {target.value:g}× floor", f"{seconds / floor:.2f}×", target.value * floor / seconds)
+        if target.pool:
+            pooled = [self.results.of(other) for name, other in self.cases.items() if name.startswith(target.pool)]
+            times = [[each.get(name, {}).get(target.clock) for each in pooled] for name in ("kernax", case.peers[0])]
+            ratio = None if None in times[0] + times[1] else sum(times[1]) / sum(times[0])
+            text = f"{ratio:.2f}× {case.peers[0]}" if ratio else f"needs all of {target.pool}*"
+            return verdict(f"≥ {target.value:g}× over {target.pool}*", text, ratio and ratio / target.value)
         if target.kind == "speedup":
             ratio, text, lower_bound = _speedup(target, ours, peers)
             return verdict(

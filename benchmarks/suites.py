@@ -24,6 +24,31 @@ tune_sarcos = partial(
 )  # fmt: skip
 
 
+# (rows, columns) of the tables that a process meets after its first.
+LATER_TABLES = ((150, 2), (170, 30), (230, 4), (310, 12), (480, 2), (640, 7), (820, 21), (1000, 5))
+
+
+def first() -> Iterator[Case]:
+    """What a user waits for: tuning, a fit and error bars, with nothing compiled."""
+    job = partial(Case, job="tune_error_bars", kernel="matern52", peers=SKLEARN, test_rows=100)
+    by_core = partial(job, compare="loss", tolerance=0.1)
+    by_regressor = partial(job, estimator="KernelRegressor", raw=True, compare="error", tolerance=0.1)
+    for name, case in (("core", by_core), ("regressor", by_regressor)):
+        yield case(f"first-{name}", n=400, d=9, targets=(speedup(1, "first"),))
+        for n, d in LATER_TABLES:
+            total = (speedup(3, "first", pool=f"later-{name}"),) if (n, d) == LATER_TABLES[-1] else ()
+            yield case(f"later-{name}-n{n}-d{d}", n=n, d=d, after="matern52", targets=(speedup(1, "first"), *total))
+    yield by_core(
+        "new-composition", n=400, d=9, kernel="matern52*rbf+linear", after="matern52+rbf+linear", peers=(),
+        targets=(seconds(0.1, "wait", of="first-core"),),
+    )  # fmt: skip
+    yield by_core("first-own-kernel", n=400, d=9, kernel="user", peers=())
+    yield Case("refits", "refits", 599, 8, SKLEARN, (speedup(1, "first"),), estimator="KernelRidge", lengthscale=3)
+    process = partial(Case, n=400, d=9, estimator="KernelRegressor")
+    yield process("import-process", "import_process")
+    yield process("load-process", "load_process", targets=(seconds(1.25, of="import-process"),))
+
+
 def core() -> Iterator[Case]:
     for kernel in ("rbf", "matern52"):
         for d in (8, 40):
@@ -42,7 +67,7 @@ def core() -> Iterator[Case]:
                 test_rows=20_000,
             )  # fmt: skip
     yield Case("likelihood-composed", "gradient", 4000, 8, GP_LIBRARIES, (speedup(3),), kernel="rbf+matern52+rq+linear")
-    yield tune_sarcos("tune-sarcos", targets=(speedup(10, "first"),), peer_timeout=150)
+    yield tune_sarcos("tune-sarcos", targets=(speedup(15, "first"),), peer_timeout=150)
     yield concrete(
         "tune-concrete", "tune", kernel="matern52", peers=GP_LIBRARIES, compare="loss", tolerance=0.1,
         targets=(speedup(3), speedup(1, "cold", of="sklearn")),
@@ -128,4 +153,4 @@ def gpu() -> Iterator[Case]:
     yield case("gpu-fit-million", "fit", 1_000_000, solver="ConjugateGradient", targets=(seconds(120),), timeout=150)
 
 
-SUITES = {suite.__name__: list(suite()) for suite in (core, validation, estimators, scale, gpu, width, growth)}
+SUITES = {suite.__name__: list(suite()) for suite in (first, core, validation, estimators, scale, gpu, width, growth)}

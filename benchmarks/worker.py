@@ -44,6 +44,11 @@ def work(scratch: Path, case: Case, jobs_class: str, device: str, folder: Path |
         with (scratch / "messages").open("a") as file:
             print(json.dumps({"stage": stage, **fields}), file=file)
 
+    if case.after:
+        earlier = pkgutil.resolve_name(jobs_class)(
+            case.earlier(), data_for(case.earlier(), None, scratch), device, scratch
+        )
+        getattr(earlier, case.job)().run()
     start = time.time()
     data = data_for(case, folder, scratch)
     making_data = time.time() - start
@@ -64,7 +69,8 @@ def work(scratch: Path, case: Case, jobs_class: str, device: str, folder: Path |
         while sum(times) < REPEAT_FOR and len(times) < MOST_REPEATS:
             times.append(timed(task))
     on_device = {"memory": jobs.device_peak()} if device == "gpu" else {}
-    tell("done", warm=statistics.median(times or [first]), calls=1 + len(times), **on_device)
+    warm = statistics.median(times or [first])
+    tell("done", warm=warm, wait=max(first - warm, 0), calls=1 + len(times), **on_device)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+from benchmarks.case import REFITS
 from benchmarks.jobs import Answer, Jobs, Task
 
 
@@ -43,6 +44,16 @@ class EstimatorJobs(Jobs):
             lambda: fitted.predict(self.X_test, return_std=True),
             lambda result: self.predicted(result[0]) | {"variances": result[1] ** 2},
         )
+
+    def tune_error_bars(self) -> Task:
+        return Task(lambda: self.fitted().predict(self.X_test, return_std=True), lambda both: self.predicted(both[0]))
+
+    def refits(self) -> Task:
+        def run() -> Any:
+            sizes = range(max(len(self.X) - REFITS + 1, 1), len(self.X) + 1)
+            return [self.estimator().fit(self.X[:n], self.y[:n]).predict(self.X_test) for n in sizes][-1]
+
+        return Task(run, self.predicted)
 
     def save(self) -> Task:
         fitted, path = self.fitted(), self.scratch / "model"

@@ -90,6 +90,13 @@ class Kernax(OnJax):
     def tune_predict(self) -> Task:
         return Task(lambda: self._tuned().model.fit(self.X, self.y).predict(self.X_test), self.predicted)
 
+    def tune_error_bars(self) -> Task:
+        def run() -> Any:
+            fit = (result := self._tuned()).model.fit(self.X, self.y)
+            return result, fit.predict(self.X_test), fit.variance(self.X_test, noise=True)
+
+        return Task(run, lambda results: {"loss": results[0].loss})
+
     def choose_lam(self) -> Task:
         def run() -> kx.Fit:
             best = kx.lam_path(self._model(), self.X, self.y, LAMS).best_lam

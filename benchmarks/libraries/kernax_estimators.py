@@ -1,9 +1,12 @@
 """kernax's estimators, apart from its core so that the core's cold times do not include importing scikit-learn."""
 
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
 import kernax as kx
+from benchmarks.jobs import Task
 from benchmarks.libraries.estimators import EstimatorJobs
 from benchmarks.libraries.jax import OnJax
 from kernax import estimators
@@ -21,3 +24,14 @@ class KernaxEstimators(EstimatorJobs, OnJax):
 
     def read(self, path: Path) -> Any:
         return kx.load(path)
+
+    def _process(self, code: str) -> Task:
+        command = [sys.executable, "-c", f"import kernax, kernax.estimators; {code}"]
+        return Task(lambda: subprocess.run(command, check=True), lambda _: {})
+
+    def import_process(self) -> Task:
+        return self._process("")
+
+    def load_process(self) -> Task:
+        self.write(self.fitted(), path := self.scratch / "model")
+        return self._process(f"kernax.load({str(path)!r}).predict({self.X_test[:1].tolist()})")

@@ -92,6 +92,16 @@ class ScikitLearn(EstimatorJobs):
             lambda process: {"loss": -process.log_marginal_likelihood_value_},
         )
 
+    def tune_error_bars(self) -> Task:
+        if self.tunes_itself:
+            return super().tune_error_bars()
+
+        def run() -> Any:
+            process = self._process().fit(self.X, self.y)
+            return process, process.predict(self.X_test, return_std=True)
+
+        return Task(run, lambda result: {"loss": -result[0].log_marginal_likelihood_value_})
+
     def tune_predict(self) -> Task:
         grid = {"alpha": np.logspace(-6, 0, 10), "gamma": np.logspace(-3, 0, 10)}
         search = GridSearchCV(KernelRidge(kernel="rbf"), grid, scoring="neg_mean_squared_error", cv=5, n_jobs=-1)

@@ -58,13 +58,13 @@ class Constant(Kernel):
     closed_form: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        return xp.full((len(X), len(Z)), scalar(self, "value", dtype))
+        return xp.broadcast_to(scalar(self, "value", dtype), (len(X), len(Z)))
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return xp.full(len(X), scalar(self, "value", dtype))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
-        return Tile(self.block(X, Z, dtype), [Slope(np.ones((len(X), len(Z)), dtype))])
+        return Tile(scalar(self, "value", dtype), [Slope(np.ones((), dtype))])
 
     def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return float(self.value.item()), np.zeros(columns)

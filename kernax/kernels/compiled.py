@@ -51,5 +51,4 @@ class Compiled(Kernel):
             ]
             return np.vstack(np.sum(tiles, axis=1))[: len(matrix)]
 
-        values = self.block(X, Z, dtype)
-        return Tile(values, [Slope(np.ones_like(values), sums)])
+        return Tile(self.block(X, Z, dtype), [Slope(np.ones((), dtype), sums)])

@@ -45,7 +45,7 @@ class Linear(Kernel):
         return xp.sum(X.astype(dtype) ** 2, axis=1) + scalar(self, "offset", dtype)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
-        return Tile(self.block(X, Z, dtype), [Slope(np.ones((len(X), len(Z)), dtype))])
+        return Tile(self.block(X, Z, dtype), [Slope(np.ones((), dtype))])
 
     def feature_degree(self) -> float:
         return 1

@@ -9,7 +9,7 @@ import scipy.linalg
 from jax import lax
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from kernax.arrays import Array, dot, transforming
+from kernax.arrays import Array, dot, transforming, xp
 from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
 
 
@@ -32,8 +32,9 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
 
 def inverse_from_root(upper: Array) -> Array:
     """(UᵀU)⁻¹, which takes over a concrete factor's memory."""
-    if transforming():
-        half = divide(upper, jnp.eye(len(upper), dtype=upper.dtype), False)
+    # On one tile, two calls to BLAS are quicker than LAPACK's many, each of which wakes its threads.
+    if transforming() or len(upper) <= HOST_TILE:
+        half = divide(upper, xp.eye(len(upper), dtype=upper.dtype), False)
         return dot(half, half.T)
     matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
     tile = tiles_of(matrix, HOST_TILE)

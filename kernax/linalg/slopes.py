@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot
@@ -28,11 +29,15 @@ class Slope(NamedTuple):
 
     def times(self, factor: Array) -> "Slope":
         """The slope of factor ∘ k."""
-        return Slope(self.weight * factor, self.sums)
+        if np.ndim(factor) and np.ndim(self.weight):
+            return Slope(self.weight * factor, self.sums)
+        # A number multiplies the sums instead, which saves a pass over the tile.
+        number, weight = sorted((factor, self.weight), key=np.ndim)
+        return Slope(weight, lambda *arguments: number * self.sums(*arguments))
 
 
 class Tile(NamedTuple):
-    """k(X, Z), and a slope for each declared parameter in pytree order."""
+    """k(X, Z), and a slope for each declared parameter in pytree order. A constant matrix may be one number."""
 
     values: Array
     slopes: list[Slope]

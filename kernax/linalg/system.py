@@ -81,6 +81,10 @@ class System(Module):
             return system
         return _StoredSystem(**vars(system), kept=lax.map(lambda pair: system.kernel_tile(*pair), pairs))
 
+    def for_derivatives(self) -> "System":
+        """This system, told that `derivatives` will follow its factorisation."""
+        return self
+
     def matvec(self, V: Array) -> Array:
         """B · V for V of shape (N, t), from the lower tiles."""
         parts, pairs = tiles.as_row_tiles(V, self.size), tiles.lower_pairs(len(V) // self.size)

@@ -21,7 +21,7 @@ _CPU_TILES = ((64, (64,)), (1024, (128,)), (3072, (192, 256)), (np.inf, (384, 44
 _ACCELERATOR_TILES = ((1024, (256, 512, 1024)), (8192, (1024, 1280)), (32768, (2048,)), (np.inf, (4096,)))
 
 # The few arrays of this side that a kernel's formula makes stay in the processor's cache.
-HOST_TILE = 192
+HOST_TILE = 208
 
 
 def tile_size(rows: int) -> int:

@@ -90,6 +90,7 @@ class Evaluator:
         self._free = np.flatnonzero(
             [bool(space.slot(leaf.path)) for leaf in leaves for _ in range(np.size(leaf.value))]
         )
+        self._logarithmic = np.array([slot.logarithmic for slot in space.slots for _ in np.ndindex(slot.shape)], bool)
         if not (self.curved and loss.problem.on_host):
             arrays, rest = eqx.partition(loss.for_xla(capacity), eqx.is_array)
             loss = eqx.combine(jax.device_put(arrays), rest)
@@ -128,7 +129,7 @@ class Evaluator:
         model, row = model_at(self.space, self.data, self.floor, vector)
         loss, gradient, curvature = self.loss.run(type(self.loss).expand, model)
         # How the expansion's parameters change with the vector.
-        chain = np.eye(len(gradient))[:, self._free] * (units := self.space.units(vector))
+        chain = np.eye(len(gradient))[:, self._free] * (units := np.exp(vector * self._logarithmic))
         if row is not None and model.lam > (1 + _NEGLIGIBLE_FLOOR) * units[-1]:
             X, _, weight = self.data.subset(slice(row, row + 1))
             alone = system_of(model.kernel, model.lam, X, np.sqrt(weight))

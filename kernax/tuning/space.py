@@ -124,11 +124,6 @@ class Space(Module):
             slopes[:, slot.span] -= np.reshape(prior.log_slopes(vector[slot.span].reshape(slot.shape)), (2, -1))
         return self.penalty(vector) if placed else np.zeros(()), *slopes
 
-    def units(self, vector: np.ndarray) -> np.ndarray:
-        """The derivative of each value in its entry of the vector."""
-        pairs = zip(self.slots, self.values(vector), strict=True)
-        return np.hstack([[], *(value.ravel() if slot.logarithmic else np.ones(value.size) for slot, value in pairs)])
-
     def named(self, vector: Array) -> dict[str, Array]:
         """The vector as {path: array}, the form that an Optax optimizer sees."""
         return {slot.path: vector[slot.span].reshape(slot.shape) for slot in self.slots}

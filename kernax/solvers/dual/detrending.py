@@ -16,13 +16,14 @@ class Scaled(NamedTuple):
     H: Array
 
 
-def scaled(problem: Problem) -> Scaled:
+def scaled(problem: Problem, for_derivatives: bool = False) -> Scaled:
     """The problem with its rows scaled by S."""
     data, dtype = problem.data, problem.dtype
     root = safe_sqrt(data.weight).astype(dtype)
     Y = root[:, None] * (data.y - problem.trend.offset).astype(dtype)
     H = root[:, None] * problem.trend.basis(data.X, dtype)
-    return Scaled(system_of(problem.kernel, problem.lam, data.X, root), Y, H)
+    system = system_of(problem.kernel, problem.lam, data.X, root)
+    return Scaled(system.for_derivatives() if for_derivatives else system, Y, H)
 
 
 class Detrended(NamedTuple):

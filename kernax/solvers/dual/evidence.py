@@ -64,7 +64,7 @@ def expand_evidence(solver: Factoriser, problem: Problem, slopes: Evidence) -> t
 
     The curvature is the average-information matrix ½ UᵀB⁻¹U / scale, with U[:, i] = (∂B/∂θᵢ) α. It costs O(pn²).
     """
-    solved = Solved.of(solver, inputs := scaled(problem))
+    solved = Solved.of(solver, inputs := scaled(problem, for_derivatives=True))
     terms, inverse = solved.evidence(inputs), solved.factor.inverse(solved.ok)
     mixture = strongest(terms.quadratic * slopes.quadratic) * xp.sqrt(slopes.quadratic)
     gradient, U = inputs.system.derivatives(solved.cotangent(inverse, slopes), dot(solved.fitted.alpha, mixture))

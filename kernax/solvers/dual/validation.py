@@ -73,7 +73,7 @@ def unscaled(system: System, held_out: HeldOut) -> HeldOut:
 
 def linearise_folds(solver: Factoriser, problem: Problem, folds: Folds) -> tuple[HeldOut, Derivatives]:
     """Cross-validation with its derivatives. The Jacobian holds the folds' covariances fixed, and so costs O(pn²)."""
-    inputs = scaled(problem)
+    inputs = scaled(problem, for_derivatives=True)
     system, state = inputs.system, CrossValidation.of(solver, inputs, folds)
 
     def derivatives(slopes: HeldOut, mixture: Array) -> tuple[Array, Array]:
