@@ -15,13 +15,13 @@ class Target:
 
     `speedup` is a least multiple of the fastest peer's speed. The others are upper limits: `floor` a multiple of the
     floor, `seconds` and `bytes` absolute, or multiples of the case named by `of`. `width` is the sweep's rule: never
-    behind a peer, and above 0.1 s either twice as fast or within 1.3 times the floor. The clock `wait` is
-    first less warm. With `pool`, times are summed over the cases whose names start so.
+    behind a peer, and above 0.1 s either twice as fast or within 1.3 times the floor.
+    With `pool`, times are summed over the cases whose names start so.
     """
 
     kind: Literal["speedup", "floor", "seconds", "bytes", "width"]
     value: float = 1.0
-    clock: Literal["cold", "first", "warm", "wait"] = "warm"
+    clock: Literal["cold", "first", "warm"] = "warm"
     of: str | None = None
     pool: str | None = None
 

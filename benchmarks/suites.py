@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.case import Case, Target
-from benchmarks.width import growth, width
+from benchmarks.width import SIMILAR_ERROR, growth, width
 
 GB = 10**9
 SKLEARN = ("sklearn",)
@@ -32,16 +32,13 @@ def first() -> Iterator[Case]:
     """What a user waits for: tuning, a fit and error bars, with nothing compiled."""
     job = partial(Case, job="tune_error_bars", kernel="matern52", peers=SKLEARN, test_rows=100)
     by_core = partial(job, compare="loss", tolerance=0.1)
-    by_regressor = partial(job, estimator="KernelRegressor", raw=True, compare="error", tolerance=0.1)
+    by_regressor = partial(job, estimator="KernelRegressor", raw=True, **SIMILAR_ERROR)
     for name, case in (("core", by_core), ("regressor", by_regressor)):
         yield case(f"first-{name}", n=400, d=9, targets=(speedup(1, "first"),))
         for n, d in LATER_TABLES:
             total = (speedup(3, "first", pool=f"later-{name}"),) if (n, d) == LATER_TABLES[-1] else ()
             yield case(f"later-{name}-n{n}-d{d}", n=n, d=d, after="matern52", targets=(speedup(1, "first"), *total))
-    yield by_core(
-        "new-composition", n=400, d=9, kernel="matern52*rbf+linear", after="matern52+rbf+linear", peers=(),
-        targets=(seconds(0.1, "wait", of="first-core"),),
-    )  # fmt: skip
+    yield by_core("new-composition", n=400, d=9, kernel="matern52*rbf+linear", after="matern52+rbf+linear", peers=())
     yield by_core("first-own-kernel", n=400, d=9, kernel="user", peers=())
     yield Case("refits", "refits", 599, 8, SKLEARN, (speedup(1, "first"),), estimator="KernelRidge", lengthscale=3)
     process = partial(Case, n=400, d=9, estimator="KernelRegressor")

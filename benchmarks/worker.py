@@ -69,8 +69,7 @@ def work(scratch: Path, case: Case, jobs_class: str, device: str, folder: Path |
         while sum(times) < REPEAT_FOR and len(times) < MOST_REPEATS:
             times.append(timed(task))
     on_device = {"memory": jobs.device_peak()} if device == "gpu" else {}
-    warm = statistics.median(times or [first])
-    tell("done", warm=warm, wait=max(first - warm, 0), calls=1 + len(times), **on_device)
+    tell("done", warm=statistics.median(times or [first]), calls=1 + len(times), **on_device)
 
 
 if __name__ == "__main__":

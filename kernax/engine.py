@@ -14,7 +14,6 @@ import numpy as np
 
 from kernax.arrays import transforming
 from kernax.device import on_cpu
-from kernax.precision import to_numpy
 
 T = TypeVar("T")
 
@@ -50,4 +49,4 @@ def program(function: Callable, **options: Any) -> Callable:
 
 def resident(tree: T) -> T:
     """Arrays where the present engine computes, so that several calls need not each send them."""
-    return to_numpy(tree) if on_host() else jax.device_put(tree)
+    return tree if on_host() else jax.device_put(tree)

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from kernax.arrays import Array, namespace, transforming
 from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
-from kernax.engine import engine, on_host, program, resident
+from kernax.engine import engine, program, resident
 from kernax.kernels import Kernel
 from kernax.kernels.matrices import laid_out
 from kernax.likelihoods import Gaussian, Likelihood
@@ -35,11 +36,6 @@ _mean = program(lambda posterior, Z: posterior.mean(Z))
 _variance = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z)[:, -1])
 _moments = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
 _covariance = _program_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
-
-
-def _resident(posterior: Posterior, Z: Array) -> Posterior:
-    """The posterior, as NumPy for the host, or sent to the device once if several chunks will use it."""
-    return resident(posterior) if on_host() or len(Z) > 512 else posterior
 
 
 class Ridge(Parametrised):
@@ -156,8 +152,8 @@ class Fit(Module):
     def predict(self, Z: Any) -> Array:
         """m(z) + k(z, X) α for each row of Z (m, d), as (m,) or (m, t)."""
         Z = self._checked(Z)
-        with engine(self.posterior.host_predicts(len(Z))):
-            means = map_rows(partial(_mean, _resident(self.posterior.laid_out(), Z)), Z, widest(), light=True)
+        with engine(self._is_numpy and self.posterior.host_predicts(len(Z))):
+            means = map_rows(partial(_mean, self._laid_out(Z)), Z, widest(), light=True)
         return self._per_output(require_finite_result(means, "A prediction"))
 
     @entry_point
@@ -204,14 +200,25 @@ class Fit(Module):
         require_same_columns(self.column_names, column_names(Z), "Z")
         return as_inputs(Z, "Z", self.input_shape[1])
 
+    @property
+    def _is_numpy(self) -> bool:
+        """False for a fit that came out of `jit`, whose arrays stay with XLA."""
+        return not isinstance(self.report.ok, jax.Array)
+
+    def _laid_out(self, Z: Array, cache: Any = None) -> Posterior:
+        """The posterior for the present engine, sent to the device once if several chunks will use it."""
+        posterior = self.posterior.laid_out(cache)
+        return resident(posterior) if len(Z) > 512 else posterior
+
     @contextlib.contextmanager
     def _with_cache(self, Z: Array) -> Iterator[tuple[Posterior, Any]]:
         """In the engine that gives variances, the posterior laid out for it and the cache."""
-        with engine(self.posterior.host_gives_variances(cache := self.cache)):
+        cache = self.cache
+        with engine(self._is_numpy and self.posterior.host_gives_variances(cache)):
             if cache is None:
-                cache = _resident(self.posterior.laid_out(), Z).build_cache()
+                cache = self._laid_out(Z).build_cache()
                 object.__setattr__(self, "cache", None if transforming() else cache)
-            yield _resident(self.posterior.laid_out(cache), Z), resident(cache) if on_host() else cache
+            yield self._laid_out(Z, cache), cache
 
     def _unit_covariance(self, Z: Array, copies: int) -> Array:
         needed = len(Z) * (copies * len(Z) + 4 * self.posterior.size) * self.model.dtype.itemsize

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -69,6 +69,14 @@ class Module(eqx.Module):
 
     # `jax.jit(kernel)` hashes the kernel, and arrays cannot be hashed by value.
     __hash__ = object.__hash__
+
+
+@dataclass_transform(field_specifiers=(eqx.field,))
+class Struct:
+    """An internal pytree, with fields as in a `Module`. It skips Equinox's checks, which would outlast a small fit."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, eq=False))
 
 
 class Parametrised(Module):

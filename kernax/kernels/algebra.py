@@ -58,7 +58,7 @@ class Constant(Kernel):
     closed_form: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
-        return xp.broadcast_to(scalar(self, "value", dtype), (len(X), len(Z)))
+        return xp.full((len(X), len(Z)), scalar(self, "value", dtype))
 
     def diagonal(self, X: Array, dtype: Any) -> Array:
         return xp.full(len(X), scalar(self, "value", dtype))
@@ -104,6 +104,9 @@ class Sum(Kernel):
         values, slopes = zip(*(term.linearised(X, Z, dtype) for term in self.terms), strict=True)
         return Tile(functools.reduce(operator.add, values), list(itertools.chain(*slopes)))
 
+    def children(self) -> tuple[Kernel, ...]:
+        return self.terms
+
     def summands(self) -> tuple[Kernel, ...]:
         return self.terms
 
@@ -143,6 +146,9 @@ class Product(Kernel):
     def of(*operands: Any) -> "Product":
         """The flat product of kernels and numbers."""
         return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(_as_kernel, operands)), ()))
+
+    def children(self) -> tuple[Kernel, ...]:
+        return self.factors
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
         return functools.reduce(operator.mul, (factor.block(X, Z, dtype) for factor in self.factors))
@@ -194,6 +200,9 @@ class Power(Kernel):
     exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent"))
 
     closed_form: ClassVar[bool] = True
+
+    def children(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
 
     def block(self, X: Array, Z: Array, dtype: Any) -> Array:
         return power(self.kernel.block(X, Z, dtype), self.exponent)

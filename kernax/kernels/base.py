@@ -94,17 +94,21 @@ class Kernel(Parametrised):
 
     def runnable(self) -> "Kernel":
         """This kernel for the present engine. On the host, each part that has no closed form is compiled."""
-        if not on_host() or all(part.closed_form for part in self.parts()):
+        if not on_host() or self.is_closed():
             return self
         return self.map_children(Kernel.runnable) if self.closed_form else kernels.Compiled(self)
+
+    def is_closed(self) -> bool:
+        """Whether it and all its parts have a `closed_form`."""
+        return self.closed_form and all(map(Kernel.is_closed, self.children()))
 
     def host_cost(self, columns: int) -> float:
         """The host's time for one value, where an RBF's is 1."""
         return sum(child.host_cost(columns) for child in self.children()) if self.closed_form else _COMPILED_COST
 
     def children(self) -> tuple["Kernel", ...]:
-        """The kernels that this one is made of."""
-        return tuple(part for part in jax.tree.leaves(vars(self), is_leaf=_is_kernel) if _is_kernel(part))
+        """The kernels that this one is made of. One with a `closed_form` must name them."""
+        return () if self.closed_form else tuple(filter(_is_kernel, jax.tree.leaves(vars(self), is_leaf=_is_kernel)))
 
     def map_children(self, function: Callable[["Kernel"], "Kernel"]) -> Self:
         """This kernel, with `function` applied to each of its children."""

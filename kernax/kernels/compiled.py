@@ -29,9 +29,6 @@ class Compiled(Kernel):
 
     closed_form: ClassVar[bool] = True
 
-    def children(self) -> tuple[Kernel, ...]:
-        return ()
-
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         rows, columns = _pieces(X, 1 if len(X) == 1 else _SIZE), _pieces(Z)
         tiles = [[_block(self.kernel, x, z, np.dtype(dtype)) for z in columns] for x in rows]

@@ -58,7 +58,7 @@ def column_sum(
 def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -> Array:
     """distance(weights), which is linear in them. One shared weight is differentiated as a plain factor."""
     if weights.size > 1 or not transforming():
-        return distance(weights * xp.ones(columns, weights.dtype))
+        return distance(weights if weights.size == columns and weights.ndim else xp.full(columns, weights))
     # The weight of an enormous lengthscale underflows to 0.
     weight = jnp.maximum(weights.reshape(()), jnp.finfo(weights.dtype).tiny)
     fixed = lax.stop_gradient(weight)

@@ -23,6 +23,9 @@ class Mapped(Kernel):
 
     kernel: eqx.AbstractVar[Kernel]
 
+    def children(self) -> tuple[Kernel, ...]:
+        return (self.kernel,)
+
     def transform(self, X: Array) -> Array:
         raise NotImplementedError
 

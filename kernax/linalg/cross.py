@@ -52,6 +52,8 @@ def cross_matrix(kernel: Blocks, Z: Array, X: Array, dtype: Any) -> Array:
     if not on_host():
         return as_columns(cross_strips(kernel, Z, X, jnp.ones(len(X), dtype))).T
     kernel, height = kernel.runnable(), min(len(Z), max(HOST_TILE, HOST_TILE**2 // len(X)))
+    if len(Z) * len(X) <= HOST_TILE**2:
+        return kernel.block(Z, X, dtype)
     width, matrix = max(HOST_TILE, HOST_TILE**2 // height), np.empty((len(Z), len(X)), dtype)
     for i, j in itertools.product(range(0, len(Z), height), range(0, len(X), width)):
         matrix[i : i + height, j : j + width] = kernel.block(Z[i : i + height], X[j : j + width], dtype)

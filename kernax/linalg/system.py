@@ -13,10 +13,10 @@ from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.linalg import tiles
 from kernax.linalg.slopes import Blocks, declared, row_gradients
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
-from kernax.parameters import Module
+from kernax.parameters import Struct
 
 
-class System(Module):
+class System(Struct):
     """B = S K S + λI with S = diag(√weight), so that (K + λ / weight)⁻¹ = S B⁻¹ S.
 
     A row of weight zero, padding included, is a row of the identity and affects nothing.

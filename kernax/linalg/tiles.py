@@ -160,6 +160,8 @@ def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, ligh
     if keeping_on_device() and not on_host():
         return jnp.concatenate([launch(start) for start in range(0, rows, size)])[:rows]
     running = launch(0)
+    if rows == size:
+        return np.asarray(running)
     result = np.empty((rows, *running.shape[1:]), running.dtype)
     for start in range(0, rows, size):
         # The device works on the next chunk while this one is copied.

@@ -12,7 +12,7 @@ import numpy as np
 from kernax.arrays import Array, transforming, xp
 from kernax.device import require_memory
 from kernax.kernels import Kernel
-from kernax.parameters import Module
+from kernax.parameters import Module, Struct
 from kernax.solvers.problem import Problem
 
 Job = Literal["fit", "evidence", "held_out"]
@@ -72,7 +72,7 @@ class Report(Module):
         return f"Report(solver={self.solver!r}, {values}, note={self.note!r})"
 
 
-class Posterior(Module):
+class Posterior(Struct):
     """What a fit keeps and saves. Its methods are traceable, and take one chunk of rows Z (m, d).
 
     Variances need a `cache`, such as a factor, which is large and so is rebuilt rather than saved.

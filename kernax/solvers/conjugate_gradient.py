@@ -82,9 +82,9 @@ class ConjugateGradient(Factoriser):
         """This solver limited to the steps that `cost` pays for, or None if a fit would typically take more."""
         (rows, columns), outputs = problem.data.X.shape, problem.data.y.shape[1]
         # A kernel value, or fetching it from memory, takes as long as about 100 operations.
-        steps, sample = int(cost / rows**2 / (100 + columns + 2 * outputs)), problem.data.subset(slice(128))
-        if steps < _TYPICAL_STEPS:
+        if (steps := int(cost / rows**2 / (100 + columns + 2 * outputs))) < _TYPICAL_STEPS:
             return None
+        sample = problem.data.subset(slice(128))
         slowdown = 2 if problem.lam < _LOW_NOISE * np.max(problem.kernel.diag(sample.X) * sample.weight) else 1
         return replace(self, max_iterations=steps // slowdown) if steps >= slowdown**2 * _TYPICAL_STEPS else None
 

@@ -1,6 +1,7 @@
 """Choosing a solver by what each says of itself, and how many rows it can afford."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -50,8 +51,9 @@ class Auto(Solver):
         def fits(solver: Solver) -> bool:
             return fits_in_memory(solver.memory_needed(problem, job))
 
-        direct = [solver for solver in _DIRECT if solver.cost(problem, job) < math.inf and fits(solver)]
-        quickest = min(direct, key=lambda solver: solver.cost(problem, job), default=None)
+        costs = [(solver.cost(problem, job), solver) for solver in _DIRECT]
+        able = [(cost, solver) for cost, solver in costs if cost < math.inf and fits(solver)]
+        budget, quickest = min(able, key=operator.itemgetter(0), default=(math.inf, None))
         if job != "fit":
             return (quickest or Cholesky()).plan(problem, job)
         if quickest is not None and not quickest.factors_kernel:
@@ -63,7 +65,6 @@ class Auto(Solver):
         if quickest is None:
             return iterative.plan(problem, job)
         # A traced fit cannot fall back, so it takes the surer solver. A concrete one gives up when it has cost as much.
-        budget = quickest.cost(problem, job)
         if not transforming() and (limited := iterative.within(budget, problem)) and fits(limited):
             return limited, quickest, *singular
         return quickest, *singular

@@ -11,14 +11,14 @@ from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
 from kernax.linalg.lapack import eigh
 from kernax.linalg.tiles import padded_size
-from kernax.parameters import Module
+from kernax.parameters import Struct
 from kernax.precision import widest
 from kernax.solvers.rows import Data, Pass
 
 MEANS = ("zero", "constant", "linear")
 
 
-class Trend(Module):
+class Trend(Struct):
     """The unpenalised part of the mean, offset + H(x) · β, where solvers estimate β by generalised least squares.
 
     Attributes:
@@ -74,7 +74,7 @@ def _whiten(origin: Array, moments: Array) -> tuple[Array, Array]:
     return origin + shift, inverse_spread[:, None] * vectors * xp.where(independent, values**-0.5, 0)
 
 
-class Problem(Module):
+class Problem(Struct):
     """Fit y ≈ trend + f, where f has covariance `kernel` and row i has noise variance lam / weight[i].
 
     `dtype` is that of the large arrays. Inputs and parameters stay as wide as JAX allows, so centring loses nothing.

@@ -38,6 +38,8 @@ class Detrended(NamedTuple):
 def detrend(Y: Array, H: Array, solved: Array, unexplained: Array = None) -> Detrended:
     """Estimate the trend from `solved` = B⁻¹[Y, H]."""
     solved_y, solved_basis = solved[:, : Y.shape[1]], solved[:, Y.shape[1] :]
+    if H.shape[1] == 0:
+        return Detrended(solved_y, Y[:0], solved_basis, H[:0])
     unexplained = xp.zeros_like(H) if unexplained is None else unexplained
     gram = dot(H.T, solved_basis + unexplained)
     # A column of zeros in H gets the coefficient 0.

@@ -16,7 +16,7 @@ from kernax.engine import host_available
 from kernax.kernels.base import Kernel
 from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction, padded_size, tile_side, tiles_of
-from kernax.parameters import Module, replace
+from kernax.parameters import Struct, replace
 from kernax.solvers.base import Job, Report, Solver, residual_limit
 from kernax.solvers.problem import Problem
 
@@ -35,7 +35,7 @@ class Inverse(NamedTuple):
     gram: Callable[[Array], Array]
 
 
-class Factor(Module):
+class Factor(Struct):
     """Whatever makes solving with B quick. Right-hand sides are (N, t), and zero in rows of weight zero."""
 
     # Whether it is made of whole matrices, which the host can use.

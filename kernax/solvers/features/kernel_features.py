@@ -20,7 +20,7 @@ _RANK_MARGIN = 8
 
 def has_host_features(kernel: Kernel) -> bool:
     """Whether the host can compute the kernel's features."""
-    return host_available() and all(part.closed_form for part in kernel.parts())
+    return host_available() and kernel.is_closed()
 
 
 def vanishing(dtype: jnp.dtype) -> float:
