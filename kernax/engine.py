@@ -17,6 +17,9 @@ from kernax.device import on_cpu
 
 T = TypeVar("T")
 
+# Up to this many training rows, a job is shorter than its compilation.
+SMALL_ROWS = 1999
+
 _host = contextvars.ContextVar("host", default=False)
 
 

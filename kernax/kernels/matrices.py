@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from kernax.arrays import Array, transforming
 from kernax.checks import as_inputs, as_targets, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
-from kernax.engine import engine, host_available, on_host, program, resident
+from kernax.engine import SMALL_ROWS, engine, host_available, on_host, program, resident
 from kernax.linalg.cross import cross_matrix, multiply, symmetric_matrix
 from kernax.linalg.slopes import Blocks
 from kernax.linalg.tiles import map_rows, pad_rows, padded_size
 from kernax.precision import deliver, entry_point, widest
 
-# The most kernel values, each of an RBF's cost, that the host computes for one call.
-_MOST_HOST_VALUES = 1 << 24
+# The most kernel values, each of an RBF's cost, that the host computes for one call. XLA computes them four times as
+# fast once compiled, and so takes over sooner for a large fit, which is made to be used many times.
+_MOST_HOST_VALUES, _MOST_HOST_VALUES_IF_LARGE = 1 << 24, 1 << 15
 
 _cross_matrix = program(cross_matrix, static_argnums=3)
 _symmetric_matrix = program(symmetric_matrix, static_argnums=2)
@@ -25,7 +26,8 @@ _diagonal = program(lambda kernel, X: kernel.runnable().diagonal(X, X.dtype))
 
 def host_computes(kernel: Blocks, rows: int, X: Array) -> bool:
     """Whether the host would have the kernel between so many rows and X well before XLA had compiled it."""
-    return host_available() and rows * len(X) * kernel.host_cost(X.shape[1]) <= _MOST_HOST_VALUES
+    most = _MOST_HOST_VALUES if len(X) <= SMALL_ROWS else _MOST_HOST_VALUES_IF_LARGE
+    return host_available() and rows * len(X) * kernel.host_cost(X.shape[1]) <= most
 
 
 def _dtype(*inputs: Array) -> Any:

@@ -41,7 +41,8 @@ def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) ->
 def cross_strips(kernel: Blocks, Z: Array, X: Array, factors: Array) -> Array:
     """k(Z, X) · diag(factors) as (strips, len(Z), width)."""
     if on_host():
-        return cross_matrix(kernel, Z, X, factors.dtype)[None] * factors
+        matrix = cross_matrix(kernel, Z, X, factors.dtype)[None]
+        return matrix if (factors == 1).all() else matrix * factors
     width = _strip_width(Z, X)
     strip = jax.checkpoint(lambda part: kernel.block(Z, part[0], factors.dtype) * part[1])
     return lax.map(strip, (split_rows(X, width), split_rows(factors, width)))

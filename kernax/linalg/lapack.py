@@ -27,6 +27,8 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
     """U⁻¹ · columns, or U⁻ᵀ · columns."""
     if transforming():
         return lax.linalg.triangular_solve(upper, columns, left_side=True, transpose_a=transpose)
+    if columns.shape[1] == 1:
+        return get_blas_funcs("trsv", (upper,))(upper.T, columns[:, 0], lower=True, trans=not transpose)[:, None]
     return get_blas_funcs("trsm", (upper,))(1.0, upper.T, columns, lower=True, trans_a=not transpose)
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, dot, xp
+from kernax.arrays import Array, dot, transforming, xp
 from kernax.engine import engine, host_available, on_host, program
 from kernax.linalg import cholesky
 from kernax.linalg.lapack import divide, inverse_from_root, upper_root
@@ -43,7 +43,8 @@ class _Triangle(Factor):
         return len(self.pivots)
 
     def quadratic(self, R: Array) -> Array:
-        return xp.sum(self.whiten(R) ** 2, axis=0)
+        whitened = self.whiten(R)
+        return jnp.sum(whitened**2, axis=0) if transforming() else np.einsum("ij,ij->j", whitened, whitened)
 
     def logdet(self) -> Array:
         return 2 * xp.sum(xp.log(self.pivots))

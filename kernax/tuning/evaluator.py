@@ -104,9 +104,20 @@ class Evaluator:
                 max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(len(self.data.X), dtype), least_floor)
             )
 
-    def __call__(self, vector: np.ndarray) -> Point:
+    def __call__(self, vector: np.ndarray, rival: float = np.inf) -> Point:
+        """The point at a vector. Its derivatives may be left at zero if its value is above a `rival`'s."""
+        # For XLA, the loss alone would be one more program to compile.
+        if rival < np.inf and self.loss.problem.on_host and (point := self._point(self._value, vector)).value > rival:
+            return point
+        return self._point(self._expand if self.curved else self._differentiate, vector)
+
+    def _value(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
+        model = model_at(self.space, self.data, self.floor, vector)[0]
+        return model, (self.loss.run(type(self.loss).__call__, model), np.zeros_like(vector), None)
+
+    def _point(self, evaluate: Callable[[np.ndarray], tuple[Ridge, tuple]], vector: np.ndarray) -> Point:
         with engine(host=True):
-            model, (loss, gradient, curvature) = (self._expand if self.curved else self._differentiate)(vector)
+            model, (loss, gradient, curvature) = evaluate(vector)
             self.tick()
             value, slope = self.loss.in_nats(float(loss), self.reference)
             penalty, pull, stiffness = self.space.expand_penalty(vector)

@@ -112,7 +112,10 @@ class Search:
 
 def _finite_points(evaluator: Evaluator, candidates: list[Ridge], name: str) -> list[Point]:
     """The candidates at which the loss is finite, all on the scale that the best of them sets."""
-    points = [evaluator(evaluator.space.vector(candidate)) for candidate in candidates]
+    points: list[Point] = []
+    # The last is the likeliest to win, and a loser needs no derivatives.
+    for candidate in reversed(candidates):
+        points.insert(0, evaluator(evaluator.space.vector(candidate), min((p.value for p in points), default=np.inf)))
     points = [point for point in points if np.isfinite(point.value)]
     if not points:
         raise SolverError(

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from kernax.arrays import Array, dot, stop_gradient, transforming, xp
-from kernax.engine import host_available
+from kernax.engine import SMALL_ROWS, host_available
 from kernax.kernels.base import Kernel
 from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction, padded_size, tile_side, tiles_of
@@ -23,7 +23,7 @@ from kernax.solvers.problem import Problem
 _MOST_CHECKED_OUTPUTS = 32
 
 # (most rows, most `host_cost`). Up to the last, the host is as quick as compiled code; the others save a longer wait.
-_HOST_LIMITS = ((512, 256), (1024, 64), (1999, 16), (4096, 1))
+_HOST_LIMITS = ((512, 256), (1024, 64), (SMALL_ROWS, 16), (4096, 1))
 
 _MOST_UNPADDED = 128
 
