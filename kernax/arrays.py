@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 Array: TypeAlias = jax.Array | np.ndarray
 
+# A position or count, which may be traced.
+Index: TypeAlias = Array | int
+
 # Up to this many multiplications, NumPy's BLAS uses no threads.
 _SMALL_PRODUCT = 1 << 17
 

@@ -18,7 +18,7 @@ from kernax.kernels.matrices import laid_out
 from kernax.likelihoods import Gaussian, Likelihood
 from kernax.linalg.sampling import draw_normal
 from kernax.linalg.tiles import map_rows
-from kernax.parameters import Module, Parametrised, nonnegative, positive, show
+from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, show
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
 from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
@@ -60,10 +60,10 @@ class Ridge(Parametrised):
     """
 
     kernel: Kernel
-    lam: Array = nonnegative(1.0)
+    lam: Declared = nonnegative(1.0)
     mean: str = eqx.field(default="zero", static=True)
     solver: Solver = Auto()
-    scale: Array = positive(1.0)
+    scale: Declared = positive(1.0)
     dtype: np.dtype = eqx.field(default=np.float64, static=True, converter=np.dtype)
     likelihood: Likelihood = Gaussian()
 
@@ -129,7 +129,7 @@ class Fit(Module):
     model: Ridge
     posterior: Posterior
     report: Report
-    input_shape: tuple[int, int] = eqx.field(static=True)
+    input_shape: tuple[int, ...] = eqx.field(static=True)
     output_shape: tuple[int, ...] = eqx.field(static=True)
     column_names: tuple[str, ...] | None = eqx.field(static=True)
     cache: Any = None

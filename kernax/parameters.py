@@ -1,8 +1,8 @@
 """Declaring parameters, and finding them by path."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -13,6 +13,9 @@ from kernax.arrays import Array, concrete
 
 # The domains of the fields that `positive`, `nonnegative` and `real` declare.
 DECLARED = ("positive", "non-negative", "real")
+
+# A declared field takes anything array-like and holds an `Array`, which type checkers cannot express.
+Declared: TypeAlias = Any
 
 Role = Literal["amplitude", "period"] | None
 
@@ -117,7 +120,7 @@ def parameters(tree: Any) -> list[Parameter]:
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
             name = jax.tree_util.keystr(keys, simple=True)
             if jax.tree_util.all_leaves([child]):
-                field = declared.get(name, {})
+                field: Mapping = declared.get(name, {})
                 yield Parameter(prefix + name, child, field.get("domain"), field.get("role"))
             else:
                 yield from walk(child, f"{prefix}{name}.")

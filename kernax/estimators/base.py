@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
+from kernax.arrays import Array
 from kernax.checks import require_same_columns
 from kernax.estimators import default_kernel, given_kernel
 from kernax.estimators.nested import NestedKernelParameters
@@ -86,7 +87,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         table, self.columns_ = read_table(X)
         return table
 
-    def _map_rows(self, function: Callable[[np.ndarray], np.ndarray], X: Any) -> np.ndarray:
+    def _map_rows(self, function: Callable[[np.ndarray], Array], X: Any) -> np.ndarray:
         """Read X, and apply a row-wise function to its encoded rows a batch at a time."""
         require_fitted(self, "fit_")
         X = as_table(X)
@@ -142,16 +143,16 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         model = Ridge(kernel, 0.1 * variance, "constant", solver)
         return replace(model, solver=solver.map_points(partial(self._encode_argument, name="centers"))), priors
 
-    def _encode_argument(self, X: np.ndarray, name: str) -> np.ndarray:
+    def _encode_argument(self, X: Array, name: str) -> np.ndarray:
         if X.shape[1] != len(self.columns_):
             raise ValueError(f"{name} has {X.shape[1]} columns, but X has {len(self.columns_)}.")
         return self.inputs_.encode(read_table(X, self.columns_)[0])
 
-    def _encode_validation(self, held: Data, names: tuple[str, ...] | None) -> tuple:
+    def _encode_validation(self, held: Data, names: tuple[str, ...] | None) -> Data:
         expected = getattr(self, "feature_names_in_", None)
         require_same_columns(None if expected is None else tuple(expected), names, "X_val")
-        X, y = self._encode_argument(held.X, "X_val"), self._encode_targets(held.y)
-        return X, _flat(y), held.weight / held.weight.mean()
+        X, y = self._encode_argument(held.X, "X_val"), self._encode_targets(np.asarray(held.y))
+        return Data(X, _flat(y), held.weight / held.weight.mean())
 
     def _tune(self, model: Ridge, rows: Rows, y: np.ndarray, priors: dict) -> TuneResult:
         objective = self._default_objective(rows) if self.objective is None else self.objective
@@ -185,7 +186,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             if len(X) == 1:
                 return None
             loss = LeaveOneOut().bind(model, *Data.checked(X, y, weight))
-            residual, variance, unexplained = loss.run(type(loss).held_out, model)
+            residual, variance, unexplained = map(np.asarray, loss.run(type(loss).held_out, model))
             self.left_out_ = LeftOut(residual[: len(X)], (variance + unexplained)[: len(X)])
         sound = np.isfinite(self.left_out_.residual).all() and np.all(self.left_out_.variance > 0)
         return self.left_out_ if sound else None

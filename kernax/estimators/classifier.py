@@ -95,7 +95,7 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         return self.sharpness_ * outputs + self.offsets_
 
     def _predict_logits(self, X: Any) -> np.ndarray:
-        return self._map_rows(lambda Z: self._logits(self._per_class(self.fit_.predict(Z))), X)
+        return self._map_rows(lambda Z: self._logits(self._per_class(np.asarray(self.fit_.predict(Z)))), X)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The logits, (m, k); for two classes, the log odds of the second, (m,)."""

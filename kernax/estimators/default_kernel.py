@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import numpy as np
+from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot, xp
 from kernax.estimators.rows import Rows, moments
@@ -53,7 +54,7 @@ class TableMatern(Matern):
             return self.lengthscale
         return (self.lengthscale * np.sqrt(np.bincount(self.groups)))[np.array(self.groups)]
 
-    def _r2(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def _r2(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         weights = self.column_lengthscales().astype(X.dtype) ** -2
         if not self.categorical:
             # One shared weight has a cheaper derivative.
@@ -85,9 +86,9 @@ class TableMatern(Matern):
         return 1 + len(self.categorical) * COLUMN_COST
 
     def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
-        return 1.0, self.column_lengthscales() ** -2.0
+        return 1.0, np.asarray(self.column_lengthscales()) ** -2.0
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.ones(len(X), dtype)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:

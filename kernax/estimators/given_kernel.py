@@ -1,5 +1,7 @@
 """Fitting a user's kernel to a table, in the table's own units."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -43,4 +45,5 @@ def adapt(kernel: Kernel, rows: Rows, columns: tuple[Column, ...], variance: flo
     inputs = Indicated(np.array(source), np.array(level))
     kernel = kernel.with_repeated_columns(inputs.source) if len(source) > len(columns) else kernel
     share = variance / len(kernel.summands())
-    return inputs, sum(term if term.has_amplitude() else term * share for term in kernel.summands())
+    terms = (term if term.has_amplitude() else term * share for term in kernel.summands())
+    return inputs, functools.reduce(operator.add, terms)

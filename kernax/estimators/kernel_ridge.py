@@ -7,6 +7,7 @@ from scipy.sparse import issparse
 from sklearn import kernel_ridge
 from sklearn.utils import check_array, gen_batches
 
+from kernax.arrays import Array
 from kernax.checks import as_numbers
 from kernax.estimators.nested import NestedKernelParameters
 from kernax.estimators.translation import translate_name, translate_object
@@ -75,9 +76,9 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
         batches = gen_batches(X.shape[0], max(1, _BATCH_ENTRIES // max(self.X_fit_.shape)))
         if issparse(X) or self.kernel_ is None:
             return np.concatenate([self._predict(X[batch]) for batch in batches])
-        return self._predict(X)
+        return np.asarray(self._predict(X))
 
-    def _predict(self, X: Any) -> np.ndarray:
+    def _predict(self, X: Any) -> Array:
         if self.kernel_ is None:
             return self._get_kernel(X, self.X_fit_) @ self.dual_coef_
         if self.fit_ is None:

@@ -100,7 +100,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
         with show_progress(self.progress):
             both = self._map_rows(lambda Z: self.fit_._moments(Z), X)
-        mean, variance = np.hsplit(require_finite_result(both, "A prediction"), [-1])
+        mean, variance = np.hsplit(np.asarray(require_finite_result(both, "A prediction")), [-1])
         model = self.fit_.model
         if noise:
             weight = 1.0 if sample_weight is None else as_weights(sample_weight, len(mean))[:, None] / self.mean_weight_

@@ -14,7 +14,7 @@ from kernax.arrays import Array, xp
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Tile
-from kernax.parameters import nonnegative, replace, show
+from kernax.parameters import Declared, nonnegative, replace, show
 
 
 def _as_kernel(operand: Any) -> Kernel:
@@ -53,14 +53,14 @@ def power_feature_count(count: float, exponent: int) -> float:
 class Constant(Kernel):
     """k(x, z) = value. A number times a kernel is `Constant(number) * kernel`, whose value is a variance."""
 
-    value: Array = nonnegative(1.0, role="amplitude")
+    value: Declared = nonnegative(1.0, role="amplitude")
 
     closed_form: ClassVar[bool] = True
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.full((len(X), len(Z)), scalar(self, "value", dtype))
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.full(len(X), scalar(self, "value", dtype))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -94,10 +94,10 @@ class Sum(Kernel):
         """The flat sum of kernels and numbers."""
         return Sum(sum((_as_kernel(operand).summands() for operand in operands), ()))
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.add, (term.block(X, Z, dtype) for term in self.terms))
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.add, (term.diagonal(X, dtype) for term in self.terms))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -150,10 +150,10 @@ class Product(Kernel):
     def children(self) -> tuple[Kernel, ...]:
         return self.factors
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.mul, (factor.block(X, Z, dtype) for factor in self.factors))
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.mul, (factor.diagonal(X, dtype) for factor in self.factors))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -204,10 +204,10 @@ class Power(Kernel):
     def children(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return power(self.kernel.block(X, Z, dtype), self.exponent)
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return self.kernel.diagonal(X, dtype) ** self.exponent
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:

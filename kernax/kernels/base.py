@@ -55,7 +55,7 @@ class Kernel(Parametrised):
             raise NotImplementedError(f"{type(self).__name__} must define evaluate(self, x, z).")
         return self.block(x[None], z[None], x.dtype)[0, 0]
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         """One tile k(X, Z), (n, m) in `dtype`. The inputs may be wider than `dtype`; Z holds the training rows."""
 
         def row(x: Array) -> Array:
@@ -65,11 +65,11 @@ class Kernel(Parametrised):
             return jax.vmap(row)(X)
         return lax.map(jax.checkpoint(row), X, batch_size=max(1, _PAIRWISE_ENTRIES // Z.size))
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         """k(x, x) for one tile of rows, (n,) in `dtype`."""
         return jax.vmap(lambda x: self._checked(x, x, dtype))(X)
 
-    def _checked(self, x: Array, z: Array, dtype: Any) -> Array:
+    def _checked(self, x: Array, z: Array, dtype: DTypeLike) -> Array:
         with full_precision():
             value = jnp.asarray(self.evaluate(x, z))
         if value.shape != ():
@@ -202,7 +202,7 @@ def _is_kernel(part: Any) -> bool:
     return isinstance(part, Kernel)
 
 
-def scalar(kernel: Kernel, name: str, dtype: Any) -> Array:
+def scalar(kernel: Kernel, name: str, dtype: DTypeLike) -> Array:
     """A parameter that must be one number, in `dtype`."""
     value = xp.asarray(getattr(kernel, name), dtype)
     if value.size != 1:

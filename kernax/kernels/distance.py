@@ -48,7 +48,7 @@ def column_sum(
         padding = [(0, -columns % fused)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(-1, fused, *array.shape[1:])
 
-    def add(total: Array, group: tuple) -> tuple[Array, None]:
+    def add(total: jax.Array, group: tuple) -> tuple[jax.Array, None]:
         return total + jax.checkpoint(one_pass)(*group), None
 
     zeros = jnp.zeros((len(X), len(Z)), X.dtype)
@@ -110,7 +110,8 @@ def _squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bo
         return np.abs(by_product())
     # The host can take differences along the widest column alone.
     widest = np.arange(X.shape[1]) == np.argmax(np.max(z * z, axis=0))
-    return sum(squared_distance(X[:, part], Z[:, part], weights[part], dtype) for part in (widest, ~widest))
+    along, rest = (squared_distance(X[:, part], Z[:, part], weights[part], dtype) for part in (widest, ~widest))
+    return along + rest
 
 
 def _compact_for_slopes(z: Array, weights: Array, dtype: np.dtype) -> Array:

@@ -1,6 +1,6 @@
 """Kernels of x·z, which have finitely many features."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import numpy as np
@@ -11,14 +11,14 @@ from kernax.kernels.algebra import power, power_feature_count, power_features
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Tile
-from kernax.parameters import nonnegative, positive, replace
+from kernax.parameters import Declared, nonnegative, positive, replace
 
 
-def _products(X: Array, Z: Array, dtype: Any) -> Array:
+def _products(X: Array, Z: Array, dtype: DTypeLike) -> Array:
     return dot(X.astype(dtype), Z.astype(dtype).T)
 
 
-def _affine_features(X: Array, scale: Array, offset: Array) -> Features:
+def _affine_features(X: Array, scale: Array | float, offset: Array) -> Features:
     return xp.column_stack([X, xp.ones_like(X[:, 0])]), xp.append(xp.full(X.shape[1], scale, X.dtype), offset)
 
 
@@ -34,14 +34,14 @@ class Linear(Kernel):
         array([[12.]])
     """
 
-    offset: Array = nonnegative(0.0)
+    offset: Declared = nonnegative(0.0)
 
     closed_form: ClassVar[bool] = True
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return _products(X, Z, dtype) + scalar(self, "offset", dtype)
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.sum(X.astype(dtype) ** 2, axis=1) + scalar(self, "offset", dtype)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -71,18 +71,18 @@ class Polynomial(Kernel):
     """
 
     degree: int = eqx.field(default=3, static=True, converter=positive_integer("Polynomial: degree"))
-    scale: Array = positive(1.0)
-    offset: Array = nonnegative(1.0)
+    scale: Declared = positive(1.0)
+    offset: Declared = nonnegative(1.0)
 
     closed_form: ClassVar[bool] = True
 
     def _base(self, products: Array) -> Array:
         return scalar(self, "scale", products.dtype) * products + scalar(self, "offset", products.dtype)
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return power(self._base(_products(X, Z, dtype)), self.degree)
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return power(self._base(xp.sum(X.astype(dtype) ** 2, axis=1)), self.degree)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:

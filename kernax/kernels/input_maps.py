@@ -29,10 +29,10 @@ class Mapped(Kernel):
     def transform(self, X: Array) -> Array:
         raise NotImplementedError
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return self.kernel.block(self.transform(X), self.transform(Z), dtype)
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return self.kernel.diagonal(self.transform(X), dtype)
 
     def features(self, X: Array) -> Features:

@@ -10,6 +10,7 @@ from kernax.arrays import Array, concrete, xp
 from kernax.checks import as_numbers
 from kernax.kernels.base import Kernel
 from kernax.linalg.slopes import Tile
+from kernax.parameters import Declared
 
 # Relative asymmetry that rounding in float32 can explain.
 _ROUNDING = 1e-5
@@ -35,19 +36,19 @@ class Precomputed(Kernel):
         array([[1., 3.]])
     """
 
-    matrix: Array = eqx.field(converter=_as_symmetric, metadata={"domain": "data"})
+    matrix: Declared = eqx.field(converter=_as_symmetric, metadata={"domain": "data"})
 
     closed_form: ClassVar[bool] = True
 
-    def _entries(self, rows: Array, columns: Array, dtype: Any) -> Array:
+    def _entries(self, rows: Array, columns: Array, dtype: DTypeLike) -> Array:
         i, j = (xp.clip(xp.nan_to_num(index), 0, len(self.matrix) - 1).astype(int) for index in (rows, columns))
         # Anything but a row number gives NaN, which the entry points report.
         return xp.where((i == rows) & (j == columns), xp.asarray(self.matrix)[i, j], np.nan).astype(dtype)
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return self._entries(_row_numbers(X)[:, None], _row_numbers(Z), dtype)
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return self._entries(_row_numbers(X), _row_numbers(X), dtype)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot
 from kernax.kernels.base import Kernel, positive_integer
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
-from kernax.parameters import nonnegative, positive, replace
+from kernax.parameters import Declared, nonnegative, positive, replace
 
 # Columns that are fused into one pass over a tile. More would only lengthen compilation.
 _FUSED = 4
@@ -35,9 +36,9 @@ class SpectralMixture(Kernel):
         array([[-1.2131]])
     """
 
-    weight: Array = positive(role="amplitude")
-    frequency: Array = nonnegative(column_axis=1)
-    lengthscale: Array = positive(column_axis=1)
+    weight: Declared = positive(role="amplitude")
+    frequency: Declared = nonnegative(column_axis=1)
+    lengthscale: Declared = positive(column_axis=1)
 
     multimodal: ClassVar[bool] = True
 
@@ -76,7 +77,7 @@ class SpectralMixture(Kernel):
         count = len(self.weight)
         return self.frequency.reshape(count, -1).astype(X.dtype), self.lengthscale.reshape(count, -1).astype(X.dtype)
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         frequency, lengthscale = self._per_column(X)
         origin = lax.stop_gradient(Z[0])
 
@@ -96,7 +97,7 @@ class SpectralMixture(Kernel):
         components = self.weight.astype(dtype), lengthscale, (phases(X), phases(Z))
         return lax.scan(jax.checkpoint(add), jnp.zeros((len(X), len(Z)), dtype), components)[0]
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         self._per_column(X)
         return jnp.full(len(X), jnp.sum(self.weight).astype(dtype))
 
@@ -117,5 +118,5 @@ class SpectralMixture(Kernel):
         ), guess.variance
 
 
-def _as_array(value: Any) -> Array:
+def _as_array(value: Any) -> Declared:
     return value if value is None or isinstance(value, jax.Array) else np.asarray(value)

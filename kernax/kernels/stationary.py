@@ -13,7 +13,7 @@ from kernax.kernels.base import Kernel, scalar
 from kernax.kernels.distance import column_sum, difference_sums, square_sums, squared_distance, weighted
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Sums, Tile
-from kernax.parameters import positive, replace
+from kernax.parameters import Declared, positive, replace
 
 # The host's time for the differences along one column, where an RBF's is 1.
 COLUMN_COST = 0.3
@@ -54,7 +54,7 @@ class Radial(Kernel):
         array([[0.8]])
     """
 
-    lengthscale: Array = positive(1.0)
+    lengthscale: Declared = positive(1.0)
 
     smooth: ClassVar[bool] = True
 
@@ -66,7 +66,7 @@ class Radial(Kernel):
         """k, ∂k/∂r², and its derivative in each further parameter, for a kernel with a `closed_form`."""
         raise NotImplementedError
 
-    def _r2(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def _r2(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return squared_distance(X, Z, per_column(self, "lengthscale", X) ** -2, dtype, self.smooth)
 
     def _lengthscale_slope(self, slope: Array, r2: Array, X: Array, Z: Array) -> Slope:
@@ -74,7 +74,7 @@ class Radial(Kernel):
             return Slope(slope * r2 * (-2 / scale.item()))
         return Slope(slope, chained(square_sums(X, Z, scale**-2), -2 * scale**-3, scale))
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.asarray(self.profile(self._r2(X, Z, dtype)), dtype)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -87,7 +87,7 @@ class Radial(Kernel):
     def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         per_column(self, "lengthscale", X)
         return self.profile(xp.zeros(len(X), dtype)).astype(dtype)
 
@@ -177,7 +177,7 @@ class RationalQuadratic(Radial):
         array([[0.3333]])
     """
 
-    alpha: Array = positive(1.0)
+    alpha: Declared = positive(1.0)
 
     closed_form: ClassVar[bool] = True
 
@@ -199,15 +199,15 @@ class Laplacian(Kernel):
         array([[0.3679]])
     """
 
-    lengthscale: Array = positive(1.0)
+    lengthscale: Declared = positive(1.0)
 
     closed_form: ClassVar[bool] = True
 
-    def _distance(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def _distance(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         weights = 1 / per_column(self, "lengthscale", X)
         return weighted(lambda weights: column_sum(xp.abs, X, Z, weights, dtype), weights, X.shape[1])
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.exp(-self._distance(X, Z, dtype))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
@@ -222,7 +222,7 @@ class Laplacian(Kernel):
     def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         per_column(self, "lengthscale", X)
         return xp.ones(len(X), dtype)
 
@@ -241,8 +241,8 @@ class Periodic(Kernel):
         array([[1.]])
     """
 
-    lengthscale: Array = positive(1.0)
-    period: Array = positive(1.0, role="period")
+    lengthscale: Declared = positive(1.0)
+    period: Declared = positive(1.0, role="period")
 
     multimodal: ClassVar[bool] = True
     closed_form: ClassVar[bool] = True
@@ -250,11 +250,12 @@ class Periodic(Kernel):
     def _angles(self, X: Array, Z: Array) -> list[Array]:
         return [2 * np.pi * (inputs - stop_gradient(Z[0])) / per_column(self, "period", X) for inputs in (X, Z)]
 
-    def block(self, X: Array, Z: Array, dtype: Any) -> Array:
+    def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         # This is an RBF on each column wrapped round a circle, which takes n + m sines instead of n·m.
         weights = per_column(self, "lengthscale", X) ** -2
         weights = xp.tile(weights, 2) if weights.size > 1 else weights
-        return xp.exp(-0.5 * squared_distance(*map(_on_circles, self._angles(X, Z)), weights, dtype))
+        x, z = map(_on_circles, self._angles(X, Z))
+        return xp.exp(-0.5 * squared_distance(x, z, weights, dtype))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         # With angles a and b, log k = Σ (cos(a − b) − 1) / ℓ².
@@ -277,7 +278,7 @@ class Periodic(Kernel):
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or 1.5
 
-    def diagonal(self, X: Array, dtype: Any) -> Array:
+    def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         per_column(self, "lengthscale", X), per_column(self, "period", X)
         return xp.ones(len(X), dtype)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from kernax.arrays import Array, dot
+from kernax.arrays import Array, Index, dot
 from kernax.linalg.tiles import TileFunction, as_columns, as_row_tiles, fold_lower, put, slot, take, transposed
 
 # Multiplying by L[j, j]⁻ᵀ errs by eps · cond(L[j, j]). Past eps^(-1/5), one refinement restores a stable solve.
@@ -42,7 +42,7 @@ class Triangular(NamedTuple):
         return lax.fori_loop(0, self.refinements, refine, times(rows, inverse))
 
 
-def factorise(tile: TileFunction, capacity: int, count: Array, size: int, dtype: jnp.dtype) -> tuple[Triangular, Array]:
+def factorise(tile: TileFunction, capacity: int, count: Index, size: int, dtype: jnp.dtype) -> tuple[Triangular, Array]:
     """Factor the matrix whose tiles `tile` computes, with room for `capacity` tile rows.
 
     Returns:
@@ -62,14 +62,14 @@ def factorise(tile: TileFunction, capacity: int, count: Array, size: int, dtype:
         pivots = put(state[1], j, jnp.diagonal(root))
         # Errors here reach the tiles to come, so the whole factor's conditioning counts, not this tile's alone.
         ill = jnp.abs(inverse).max() * pivots[0].max() > jnp.finfo(dtype).eps ** _REFINE_EXPONENT
-        factor = Triangular(None, put(state[0].roots, j, root), jnp.where(ill, 1, state[0].refinements))
+        factor = Triangular(tiles[:0], put(state[0].roots, j, root), jnp.where(ill, 1, state[0].refinements))
 
         def divide(i: Array, tiles: Array) -> Array:
             return put(tiles, slot(i, j), factor.divide(take(tiles, slot(i, j)), inverse, j))
 
         return factor._replace(tiles=lax.fori_loop(j + 1, count, divide, put(tiles, slot(j, j), inverse))), pivots
 
-    tiles, roots = (jnp.zeros((slots, size, size), dtype) for slots in (slot(capacity, 0), capacity))
+    tiles, roots = (jnp.zeros((slots, size, size), dtype) for slots in (capacity * (capacity + 1) // 2, capacity))
     empty = Triangular(tiles, roots, jnp.zeros((), int)), jnp.ones((capacity, size), dtype)
     factor, pivots = lax.fori_loop(0, count, column, empty)
     return factor, pivots.ravel()
@@ -80,7 +80,7 @@ def _root_and_inverse(block: Array) -> tuple[Array, Array]:
     identity = jnp.eye(len(block), dtype=block.dtype)
 
     def by_library(block: Array) -> tuple[Array, Array]:
-        root = lax.linalg.cholesky(block)
+        root = lax.linalg.cholesky(jnp.asarray(block))
         return root.T, lax.linalg.triangular_solve(root, identity, left_side=True, lower=True).T
 
     def by_elimination(block: Array) -> tuple[Array, Array]:
@@ -91,7 +91,7 @@ def _root_and_inverse(block: Array) -> tuple[Array, Array]:
     return lax.platform_dependent(block, cpu=by_elimination, default=by_library)
 
 
-def _eliminate(rows: Array, first: Array, heights: tuple[int, ...]) -> Array:
+def _eliminate(rows: Array, first: Index, heights: tuple[int, ...]) -> Array:
     """Turn rows of [A | I], whose diagonal starts at column `first`, into rows of [Lᵀ | L⁻¹], in nested panels."""
     if not heights:
         return rows / jnp.sqrt(lax.dynamic_slice_in_dim(rows, first, 1, 1, allow_negative_indices=False))
@@ -107,7 +107,7 @@ def _eliminate(rows: Array, first: Array, heights: tuple[int, ...]) -> Array:
     return lax.fori_loop(0, len(rows) // height, panel, jnp.zeros_like(rows))
 
 
-def solve_lower(factor: Triangular, count: Array, columns: Array) -> Array:
+def solve_lower(factor: Triangular, count: Index, columns: Array) -> Array:
     """L⁻¹ · columns, for columns of shape (rows, t)."""
     tiles = factor.tiles
 
@@ -121,7 +121,7 @@ def solve_lower(factor: Triangular, count: Array, columns: Array) -> Array:
     return as_columns(lax.fori_loop(0, count, row, as_row_tiles(columns, tiles.shape[1])))
 
 
-def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
+def solve_upper(factor: Triangular, count: Index, columns: Array) -> Array:
     """L⁻ᵀ · columns, for columns of shape (rows, t)."""
     tiles = factor.tiles
 
@@ -137,10 +137,10 @@ def solve_upper(factor: Triangular, count: Array, columns: Array) -> Array:
     return as_columns(lax.fori_loop(0, count, row, as_row_tiles(columns, tiles.shape[1])))
 
 
-def invert(factor: Triangular, count: Array) -> tuple[TileFunction, Callable[[Array], Array]]:
+def invert(factor: Triangular, count: Index) -> tuple[TileFunction, Callable[[Array], Array]]:
     """Tiles of (LLᵀ)⁻¹, each computed when asked for, and R ↦ L⁻¹R. Under `jit`, L⁻¹ takes over the factor's memory."""
 
-    def sum_products(tiles: Array, start: Array, stop: Array, left: Callable, right: Callable) -> Array:
+    def sum_products(tiles: Array, start: Index, stop: Index, left: Callable, right: Callable) -> Array:
         def add(k: Array, total: Array) -> Array:
             return total + dot(take(tiles, left(k)), take(tiles, right(k)).T)
 

@@ -93,7 +93,7 @@ class Progress(NamedTuple):
     checked: Array
     stalled: Array
     iterations: Array
-    coefficients: Array
+    coefficients: jax.Array
 
 
 def solve(
@@ -138,7 +138,7 @@ def solve(
     with bar:
         if len(R) > _FEWEST_MIXED_ROWS and system.dtype != np.float32:
             state = cond(_read(narrow_suits)[0] & unfinished(state), partial(iterate, np.float32, state), lambda: state)
-            state = state._replace(stalled=np.False_)
+            state = state._replace(stalled=np.array(False))
         return cond(unfinished(state), partial(iterate, system.dtype, state), lambda: state)
 
 
@@ -158,8 +158,8 @@ def _repeat(condition: Callable, step: Callable, state: Progress) -> Progress:
 def _shown(bar: Any, first: Array, state: Progress) -> Progress:
     """Show the share of the way from the first residual to the goal, on a log scale."""
     if not bar.disable:
-        first, now = float(first), float(state.excess)
-        done = 1 - np.log(max(now, 1)) / np.log(first) if now < first else 0
+        now = float(state.excess)
+        done = 1 - np.log(max(now, 1)) / np.log(float(first)) if now < first else 0
         bar.set_postfix_str(f"iteration {state.iterations}", refresh=False)
         bar.update(max(done - bar.n, 0))
     return state
@@ -223,7 +223,7 @@ def log_quadrature(coefficients: Array) -> Array:
     inverse = 1 / jnp.where(length > 0, length, 1)
 
     # Eliminating T + s from the bottom up is the continued fraction cₖ = s + (1/αₖ) · cₖ₊₁ / (cₖ₊₁ + βₖ/αₖ).
-    def climb(below: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
+    def climb(below: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         inverse, weight = row
         return shifts + inverse * below / (below + weight * inverse), None
 

@@ -47,7 +47,7 @@ class HostSystem(System):
         if self.kept is not None:
             return self.kept.copy()
         matrix = dense(self.kernel_tile, len(self.X), self.size, self.dtype)
-        matrix.flat[:: len(matrix) + 1] += self.noise
+        matrix.reshape(-1)[:: len(matrix) + 1] += self.noise
         return matrix
 
     def stored(self) -> "HostSystem":
@@ -65,11 +65,8 @@ class HostSystem(System):
         products: list[Any] = [0.0] * len(root)
         for i, j in lower_pairs(len(root)):
             slopes, block = self.slopes.pop((i, j)) if self.slopes else self._linearised(i, j).slopes, cotangent(i, j)
-            pulled, down, across = (
-                [np.empty((len(block), 0))],
-                [np.empty((len(block), 0))],
-                [np.empty((len(block.T), 0))],
-            )
+            # A kernel may have no parameters.
+            pulled, down, across = (list[Array]([np.empty((rows, 0))]) for rows in (len(block), *block.shape))
             for weight, sums in slopes:
                 weight = weight if np.ndim(weight) else np.full_like(block, weight)
                 pulled.append(sums(weight * block, root[j], False))

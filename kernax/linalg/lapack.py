@@ -16,7 +16,7 @@ from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
 def upper_root(matrix: Array) -> Array:
     """U, which takes over a concrete matrix's memory. Its diagonal is NaN unless the matrix is positive definite."""
     if transforming():
-        return lax.linalg.cholesky(matrix, symmetrize_input=False).T
+        return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False).T
     lower, failed = get_lapack_funcs("potrf", (matrix,))(matrix.T, lower=True, overwrite_a=True, clean=False)
     if failed:
         np.fill_diagonal(lower, np.nan)
@@ -41,7 +41,7 @@ def inverse_from_root(upper: Array) -> Array:
     matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
     tile = tiles_of(matrix, HOST_TILE)
     for i, j in lower_pairs(-(-len(matrix) // HOST_TILE)):
-        np.copyto(tile(i, j), tile(j, i).T, where=i != j or np.tri(len(tile(i, i)), dtype=bool))
+        np.copyto(np.asarray(tile(i, j)), tile(j, i).T, where=i != j or np.tri(len(tile(i, i)), dtype=bool))
     return matrix
 
 
@@ -49,6 +49,6 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of a symmetric matrix; NaN if it is not finite."""
     if transforming():
         return jnp.linalg.eigh(matrix, symmetrize_input=False)
-    if not np.isfinite(matrix).all():
+    if not xp.isfinite(matrix).all():
         return matrix[0] * np.nan, matrix * np.nan
     return scipy.linalg.eigh(matrix.T, overwrite_a=True, check_finite=False, driver="evd")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernax.arrays import Array, dot
+from kernax.arrays import Array, Index, dot
 from kernax.linalg import cholesky
 from kernax.linalg.system import System
 from kernax.linalg.tiles import row_tile, split_rows
@@ -15,7 +15,7 @@ def panel_width(rank: int) -> int:
     return 256 if rank >= 1024 else 64
 
 
-def column_panel(matrix: Array, k: Array, width: int, first_row: Array = 0, height: int | None = None) -> Array:
+def column_panel(matrix: Array, k: Array, width: int, first_row: Index = 0, height: int | None = None) -> Array:
     """Columns k·width to (k + 1)·width, of all rows or of `height` of them."""
     return lax.dynamic_slice(
         matrix, (first_row, k * width), (height or len(matrix), width), allow_negative_indices=False
@@ -38,7 +38,7 @@ def pivoted_cholesky(system: System, rank: int, jitter: Array) -> Array:
         pivots = jnp.minimum(jnp.searchsorted(running, points), len(running) - 1)
         X_pivot, root_pivot, L_pivot = system.X[pivots], system.root_weight[pivots], state[0][pivots]
 
-        def unexplained(X: Array, root: Array, L: Array, first_row: Array) -> Array:
+        def unexplained(X: Array, root: Array, L: Array, first_row: Index) -> Array:
             def subtract(k: Array, block: Array) -> Array:
                 return block - dot(column_panel(L, k, width, first_row, len(X)), column_panel(L_pivot, k, width).T)
 
@@ -50,7 +50,7 @@ def pivoted_cholesky(system: System, rank: int, jitter: Array) -> Array:
         # A panel that rounding made indefinite is left out.
         inverse_root = jnp.where(jnp.all(jnp.isfinite(inverse_root)), inverse_root, 0)
 
-        def extend(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def extend(i: Array, state: tuple[Array, jax.Array]) -> tuple[Array, Array]:
             L, variance = state
             X, root = row_tile(system.X, i, size), row_tile(system.root_weight, i, size)
             new = dot(unexplained(X, root, L, i * size), inverse_root)

@@ -1,5 +1,7 @@
 """A sparse inverse Cholesky factor that predicts each row from the few earlier rows most like it (Vecchia)."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,12 +24,12 @@ class SparseRoot(Module):
 
     def times(self, V: Array) -> Array:
         """G · V, for V of shape (N, t)."""
-        return sum(self.values[:, k, None] * _rows(V, self.members[:, k]) for k in range(GROUP))
+        return functools.reduce(jnp.add, (self.values[:, k, None] * _rows(V, self.members[:, k]) for k in range(GROUP)))
 
     def transposed_times(self, V: Array) -> Array:
         """Gᵀ · V."""
 
-        def add(total: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+        def add(total: jax.Array, entry: tuple[Array, Array]) -> tuple[jax.Array, None]:
             return total.at[entry[0]].add(entry[1][:, None] * V, mode="promise_in_bounds"), None
 
         return lax.scan(add, jnp.zeros_like(V), (self.members.T, self.values.T))[0]
@@ -35,7 +37,7 @@ class SparseRoot(Module):
     def solve(self, V: Array) -> Array:
         """G⁻¹ · V."""
 
-        def substitute(i: Array, solved: Array) -> Array:
+        def substitute(i: Array, solved: jax.Array) -> jax.Array:
             known = dot(self.values[i, :-1], _rows(solved, self.members[i, :-1]))
             return solved.at[i].set((solved[i] - known) / self.values[i, -1])
 
@@ -43,7 +45,7 @@ class SparseRoot(Module):
 
 
 def _rows(array: Array, index: Array) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def nearest_earlier(system: System) -> Array:
@@ -72,7 +74,7 @@ def nearest_earlier(system: System) -> Array:
     return lax.map(search, jnp.arange(count, dtype=jnp.int32)).reshape(-1, GROUP)
 
 
-def whiten(system: System, L: Array, members: Array, noise: Array, share: Array) -> tuple[SparseRoot, Array]:
+def whiten(system: System, L: Array, members: Array, noise: Array, share: float) -> tuple[SparseRoot, Array]:
     """G with GᵀG ≈ (share · (S K S − LLᵀ) + diag(noise))⁻¹, and G · L, which under `jit` takes over L's memory."""
     # On the CPU, the rows gathered for a batch must stay in cache.
     dtype, batch = system.dtype, 8 if on_cpu() else 256

@@ -13,7 +13,7 @@ from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.linalg import tiles
 from kernax.linalg.slopes import Blocks, declared, row_gradients
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
-from kernax.parameters import Struct
+from kernax.parameters import Struct, replace
 
 
 class System(Struct):
@@ -112,8 +112,8 @@ class System(Struct):
 
     def derivatives(self, cotangent: TileFunction, v: Array) -> tuple[Array, Array]:
         """∂⟨C, B⟩/∂θ (p,) for C as in `pull_back`, and (∂B/∂θ) · v (N, p). θ: the kernel's declared leaves, then λ."""
-        gradient = self.pull_back(cotangent, System(declared(self.kernel), True, False, False))
-        gradient = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
+        wanted = replace(self, kernel=declared(self.kernel), lam=True, X=False, root_weight=False)
+        gradient = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(self.pull_back(cotangent, wanted))])
         X, weighted = (split_rows(array, self.size) for array in (self.X, self.root_weight * v))
 
         def add(index: Array, total: Array) -> Array:
@@ -145,7 +145,7 @@ def add_tile_products(total: Array, tile: Callable[[Array, Array], Array], pairs
     """
 
     @jax.checkpoint
-    def add(total: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(total: jax.Array, item: tuple[Array, Array]) -> tuple[jax.Array, None]:
         block, (i, j) = tile(*item), item[1]
         # The barrier keeps XLA from transposing the tile instead of the thin results, which takes four times as long.
         down, across = lax.optimization_barrier((dot(block, take(parts, j).T), dot(take(parts, i), block)))

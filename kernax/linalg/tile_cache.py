@@ -64,7 +64,7 @@ class TileCache(Module):
 def _share_of_product(shared: tuple[System, Array], piece: tuple[Array, Array]) -> Array:
     (system, parts), (kept, (pairs,)) = shared, piece
     # The extra tile row takes the pairs that only even out the shares.
-    total = jnp.zeros((len(parts) + 1, *parts.shape[1:]), system.dtype)
+    total: Array = jnp.zeros((len(parts) + 1, *parts.shape[1:]), system.dtype)
     total = add_tile_products(total, lambda index, _: take(kept, index), pairs[: len(kept)], parts)
     return add_tile_products(total, lambda _, pair: _tile(system, pair, parts.dtype), pairs[len(kept) :], parts)[:-1]
 

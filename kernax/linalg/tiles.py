@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax.arrays import Array, materialised, namespace, transforming
+from kernax.arrays import Array, Index, materialised, namespace, transforming
 from kernax.device import on_cpu
 from kernax.engine import on_host
 from kernax.precision import keeping_on_device
@@ -67,17 +67,17 @@ def as_columns(row_tiles: Array) -> Array:
     return row_tiles.swapaxes(1, 2).reshape(len(row_tiles) * row_tiles.shape[2], row_tiles.shape[1])
 
 
-def take(stack: Array, index: Array) -> Array:
+def take(stack: Array, index: Index) -> Array:
     """stack[index], without the cost of negative indices."""
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-def put(stack: Array, index: Array, value: Array) -> Array:
+def put(stack: Array, index: Index, value: Array) -> Array:
     """stack[index] = value, in place under `jit`."""
     return lax.dynamic_update_index_in_dim(stack, value, index, 0, allow_negative_indices=False)
 
 
-def row_tile(array: Array, index: Array, size: int) -> Array:
+def row_tile(array: Array, index: Index, size: int) -> Array:
     """Rows index·size to (index + 1)·size."""
     if on_host():
         return array[index * size : (index + 1) * size]
@@ -91,7 +91,7 @@ def tiles_of(matrix: Array, size: int) -> TileFunction:
     return lambda i, j: lax.dynamic_slice(matrix, (i * size, j * size), (size, size), allow_negative_indices=False)
 
 
-def slot(i: Array, j: Array) -> Array:
+def slot(i: Index, j: Index) -> Index:
     """Where tile (i, j), j ≤ i, lies in packed storage."""
     return (i * (i + 1) >> 1) + j
 
@@ -101,7 +101,7 @@ def transposed(matrix: Array) -> Array:
     return materialised(matrix.T)
 
 
-def fold_lower(count: Array, step: Callable[[Array, Array, Any], Any], initial: Any) -> Any:
+def fold_lower(count: Index, step: Callable[[Array, Array, Any], Any], initial: Any) -> Any:
     """state = step(i, j, state) over j ≤ i < count, row by row. One rolled loop: compile time does not grow with n."""
 
     def advance(carry: tuple) -> tuple:
@@ -159,7 +159,7 @@ def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, ligh
 
     if keeping_on_device() and not on_host():
         return jnp.concatenate([launch(start) for start in range(0, rows, size)])[:rows]
-    running = launch(0)
+    running: Any = launch(0)
     if rows == size:
         return np.asarray(running)
     result = np.empty((rows, *running.shape[1:]), running.dtype)

@@ -2,19 +2,20 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.arrays import Array, transforming
+from kernax.arrays import Array, transforming, xp
 from kernax.engine import engine
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import deliver, entry_point, to_numpy
 from kernax.solvers import Solver, SolverError
 from kernax.solvers.base import Job
+from kernax.solvers.dual.factor import Factoriser
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 
@@ -89,11 +90,15 @@ class Loss(Module):
     def at(self, model: Ridge) -> tuple[Solver, Problem]:
         """The solver and the problem at this model's parameters."""
         # A solver that the model names may hold parameters of its own, such as centres.
-        own = jax.tree.structure(model.solver) == jax.tree.structure(self.solver)
+        own = len({jax.tree.structure(solver) for solver in (model.solver, self.solver)}) == 1
         data = model.working(self.problem.data)
         return model.solver if own else self.solver, replace(
             self.problem, kernel=model.kernel, lam=model.lam, data=data
         )
+
+    def factoriser_at(self, model: Ridge) -> tuple[Factoriser, Problem]:
+        """`at`, for a loss that `expands`."""
+        return cast(Factoriser, self.solver), self.at(model)[1]
 
     def calibrated_scale(self, model: Ridge) -> Array:
         """For each output, the `scale` that fits error bars to the errors, where the loss does not judge them."""
@@ -146,7 +151,7 @@ class Objective(Module):
         """The same objective, in a form whose folds stay with their rows in a `subset`."""
         return self
 
-    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], tuple]) -> "Objective":
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> "Objective":
         """The same objective, with any rows that it holds replaced by function(rows, their column names)."""
         return self
 
@@ -154,7 +159,7 @@ class Objective(Module):
         """About `count` rows for a validation set in the spirit of this objective."""
         return np.sort(random_rows(data, count, rng))
 
-    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, np.ndarray]:
+    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, Array]:
         """Those rows, and training weights that are zero at them, which takes them out without copying X."""
         index, weight = self.rows_to_hold_out(data, count, rng), np.array(data.weight, float)
         weight[index] = 0
@@ -169,7 +174,7 @@ class Objective(Module):
         self.check_arguments(model, X)
         loss = self.bind(model := to_numpy(model), *Data.checked(X, y, sample_weight))
         value = deliver(loss.run(type(loss).__call__, model))
-        if not transforming() and not np.isfinite(value):
+        if not transforming() and not xp.isfinite(value):
             raise SolverError(
                 f"{type(self).__name__} is not finite at lam={model.lam}: K + λI is singular or indefinite to working "
                 "precision, or a fold leaves too few rows to fit the mean. Raise lam, or check the kernel."

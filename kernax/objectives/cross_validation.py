@@ -28,7 +28,7 @@ class CrossValidationLoss(ValidationLoss):
         return solver.held_out(problem, self.folds)
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
-        return linearise_folds(*self.at(model), self.folds)
+        return linearise_folds(*self.factoriser_at(model), self.folds)
 
 
 def generalise(held_out: HeldOut, weight: Array) -> HeldOut:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
-from kernax.arrays import xp
+from kernax.arrays import Array, xp
 from kernax.checks import as_inputs, column_names, require_same_columns
 from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
@@ -47,7 +47,7 @@ class HoldoutLoss(ValidationLoss):
         return super().expands and not self.scorer.has_variance
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
-        residual, derivatives = linearise_holdout(*self.at(model), model.working(self.validation))
+        residual, derivatives = linearise_holdout(*self.factoriser_at(model), model.working(self.validation))
         return HeldOut(residual, xp.ones(len(residual), residual.dtype)), derivatives
 
 
@@ -77,10 +77,11 @@ class Holdout(Objective):
         self.validation = Data(*(array.copy() for array in to_numpy(validation)))
         self.column_names, self.score = column_names(X_val), score
 
-    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], tuple]) -> "Holdout":
-        return Holdout(*function(self.validation, self.column_names), self.score)
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> "Holdout":
+        X, y, weight = function(self.validation, self.column_names)
+        return Holdout(X, y, weight, self.score)
 
-    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, np.ndarray]:
+    def hold_out(self, data: Data, count: int, rng: np.random.Generator) -> tuple[Data, Array]:
         return self.validation, data.weight
 
     def check_arguments(self, model: Any, X: Any) -> None:

@@ -34,7 +34,7 @@ class LikelihoodLoss(Loss):
     def expand(self, model: Ridge) -> Expansion:
         halves = xp.full(self.problem.data.y.shape[1], 0.5, self.problem.dtype)
         slopes = Evidence(halves / model.scale.astype(halves.dtype), halves.sum())
-        terms, gradient, curvature = expand_evidence(*self.at(model), slopes)
+        terms, gradient, curvature = expand_evidence(*self.factoriser_at(model), slopes)
         return Expansion(self._total(model, terms), gradient, curvature)
 
     @property

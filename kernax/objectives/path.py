@@ -135,7 +135,7 @@ def _losses(factor: EigenFactor, squares: Array, Y: Array, H: Array, weight: Arr
     losses = (
         weighted_mean(held_out.residual**2, weight),
         weighted_mean(generalise(held_out, weight).residual ** 2, weight),
-        negative_log_likelihood(quadratic, factor.logdet() - jnp.sum(jnp.log(used)), active.sum(), scale),
+        negative_log_likelihood(quadratic, factor.logdet() - jnp.sum(jnp.log(used)), jnp.sum(active), scale),
     )
     # The fit is K B⁺ y, plus the trend's fit to what that leaves: (I − K B⁺) H G⁻¹ (B⁺H)ᵀ y.
     left_over = factor.lam * basis + factor.cutoff * unexplained

@@ -122,7 +122,7 @@ def _read(path: Path) -> tuple[dict[str, np.ndarray], str]:
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != "kernax":
         raise FileFormatError(f"{path} is a safetensors file, but not one written by kernax.save.")
-    if (version := metadata.get("version")) not in map(str, range(1, VERSION + 1)):
+    if (version := metadata.get("version", "")) not in map(str, range(1, VERSION + 1)):
         raise FileFormatError(
             f"{path} has format version {version!r}, and this kernax reads versions 1 to {VERSION}. "
             "A newer file needs a newer kernax."

@@ -61,8 +61,8 @@ class Report(Module):
     ok: Array
     residual: Array
     rank: Array
-    jitter: Array = 0.0
-    iterations: Array = 0
+    jitter: Array | float = 0.0
+    iterations: Array | int = 0
     note: str = eqx.field(static=True, default="")
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, dot, transforming, xp
+from kernax.arrays import Array, Index, dot, transforming, xp
 from kernax.engine import engine, host_available, on_host, program
 from kernax.linalg import cholesky
 from kernax.linalg.lapack import divide, inverse_from_root, upper_root
@@ -23,7 +23,7 @@ from kernax.solvers.problem import Problem
 _JITTER_EXPONENTS = (0.8, 0.65, 0.5)
 
 
-def least_pivot(rows: Array, dtype: np.dtype) -> Array:
+def least_pivot(rows: Index, dtype: np.dtype) -> Array | float:
     """A squared pivot below this share of its diagonal entry is rounding, not signal."""
     return 16 * float(np.finfo(dtype).eps) * rows**0.5
 

@@ -32,7 +32,7 @@ def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
             posterior = replace(posterior, solver=plan[1])
         if not transforming():
             posterior, report = (posterior, report) if posed.on_host else to_numpy((posterior, report))
-            if (jitter := jitter + report.jitter) > 0:
+            if (jitter := jitter + float(report.jitter)) > 0:
                 notes = [f"The system is singular to working precision, so {jitter:.2g} was added to λ."]
             report = replace(report, jitter=jitter, note=" ".join([*notes, report.note]).strip())
         return Solution(posterior if posed.on_host else posterior.trimmed(len(problem.data.X)), cache, report)

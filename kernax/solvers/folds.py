@@ -40,7 +40,7 @@ def times_blocks(folds: Folds, blocks: Any, columns: Array, symmetric: bool = Fa
     """D · columns, for the block-diagonal D of `blocks`. For a `symmetric` matrix of columns, its transpose."""
     if folds is None:
         return columns * (blocks if symmetric else blocks[:, None])
-    product = xp.zeros_like(columns)
+    product: Array = xp.zeros_like(columns)
     for index, block in zip(folds, blocks, strict=True):
         product = scatter(product, index, dot(block, gather(columns, index)))
     return product.T.copy() if symmetric else product
@@ -50,7 +50,7 @@ def block_diagonal(folds: Folds, blocks: Any, rows: int) -> Array:
     """The diagonal of that D, and 1 in rows of no fold."""
     if folds is None:
         return blocks
-    diagonal = xp.ones(rows, blocks[0].dtype)
+    diagonal: Array = xp.ones(rows, blocks[0].dtype)
     for index, block in zip(folds, blocks, strict=True):
         diagonal = scatter(diagonal, index, xp.diagonal(block, axis1=1, axis2=2))
     return diagonal
@@ -104,7 +104,8 @@ def leave_folds_out(folds: Folds, influence: Array, residual: Array) -> tuple[Ar
     """
     if folds is None:
         return residual / (1 - influence)[:, None], 1 / (1 - influence)
-    held_out, inflation = jnp.zeros_like(residual), jnp.ones_like(residual[:, 0])
+    held_out: Array = jnp.zeros_like(residual)
+    inflation: Array = jnp.ones_like(residual[:, 0])
     for index in folds:
         values, diagonal = jax.vmap(_leave_out)(gather(influence, index), gather(residual, index))
         held_out, inflation = scatter(held_out, index, values), scatter(inflation, index, diagonal)

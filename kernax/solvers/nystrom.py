@@ -17,7 +17,7 @@ from kernax.kernels import Kernel
 from kernax.linalg.cross import symmetric_matrix
 from kernax.linalg.mesh import device_count, mesh_field
 from kernax.linalg.tiles import padded_size
-from kernax.parameters import replace, show
+from kernax.parameters import Declared, replace, show
 from kernax.precision import widest
 from kernax.solvers.base import (
     Job,
@@ -82,7 +82,7 @@ class NystromPosterior(FeaturePosterior):
         return super().covariance(cache[0], Z) + prior - dot(whitened.T, whitened)
 
     def build_cache(self) -> tuple[Array, Array]:
-        if self.observations is not None:
+        if self.observations is not None and self.lam is not None:
             problem = Problem(self.design.kernel, self.lam, self.design.trend, self.observations, np.dtype(self.dtype))
             return solve((_DirectNystrom(self.design.centers, self.mesh),), problem).cache
         if self.spread is None:
@@ -120,7 +120,7 @@ class Nystrom(FeatureSolver):
         array([2.])
     """
 
-    centers: Array = eqx.field(metadata={"domain": "real"})
+    centers: Declared = eqx.field(metadata={"domain": "real"})
     count: int | None = eqx.field(static=True)
     variances: bool = eqx.field(static=True)
     mesh: Mesh | None = mesh_field()
@@ -209,6 +209,9 @@ class Nystrom(FeatureSolver):
 
 
 class _DirectNystrom(Nystrom):
+    def __init__(self, centers: Array, mesh: Mesh | None):
+        super().__init__(centers, mesh)
+
     def may_iterate(self, data: Data) -> bool:
         return False
 

@@ -30,8 +30,8 @@ class Trend(Struct):
 
     kind: str = eqx.field(static=True)
     offset: Array
-    centre: Array = None
-    whitening: Array = None
+    centre: Array | None = None
+    whitening: Array | None = None
 
     @staticmethod
     def of(kind: str, data: Data) -> "Trend":
@@ -53,7 +53,7 @@ class Trend(Struct):
     def basis(self, X: Array, dtype: Any) -> Array:
         """H(X), of shape (n, q)."""
         constant = xp.ones((len(X), int(self.kind != "zero")), dtype)
-        if self.kind != "linear":
+        if self.centre is None or self.whitening is None:
             return constant
         return xp.hstack([constant, dot(X - self.centre, self.whitening).astype(dtype)])
 
@@ -66,7 +66,7 @@ def _moments(origin: Array, chunk: Data) -> tuple[Array, None]:
 @program
 def _whiten(origin: Array, moments: Array) -> tuple[Array, Array]:
     shift = moments[0, 1:] / moments[0, 0]
-    covariance = moments[1:, 1:] / moments[0, 0] - xp.outer(shift, shift)
+    covariance = moments[1:, 1:] / moments[0, 0] - shift[:, None] * shift
     spread = safe_sqrt(xp.diagonal(covariance))
     inverse_spread = xp.where(spread > 0, 1 / spread, 0)
     values, vectors = eigh(covariance * xp.outer(inverse_spread, inverse_spread))

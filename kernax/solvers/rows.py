@@ -44,7 +44,7 @@ class Data(NamedTuple):
         X, y, weight = (array.astype(widest(), copy=copy) for array in self)
         return Data(pad_rows(X, rows, "edge"), pad_rows(y, rows), pad_rows(weight, rows))
 
-    def subset(self, index: slice | np.ndarray) -> "Data":
+    def subset(self, index: slice | Array) -> "Data":
         """Some of the rows."""
         return Data(*(array[index] for array in self))
 

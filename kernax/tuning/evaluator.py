@@ -36,7 +36,7 @@ class Point(NamedTuple):
     curvature: np.ndarray | None
 
 
-def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tuple[Ridge, Array | None]:
+def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tuple[Ridge, Any]:
     """The model with λ raised by `floor` times the largest weighted k(x, x), and the row where that is.
 
     Noise-free data then settles where K + λI can still be factored, instead of running into failed factorisations.
@@ -101,7 +101,7 @@ class Evaluator:
             and (loss.solver.factors_kernel or loss.solver.iterates)
         ):
             self.floor = np.array(
-                max(float(np.finfo(dtype).eps) ** 0.7, 4 * least_pivot(len(self.data.X), dtype), least_floor)
+                max(float(np.finfo(dtype).eps) ** 0.7, 4 * float(least_pivot(len(self.data.X), dtype)), least_floor)
             )
 
     def __call__(self, vector: np.ndarray, rival: float = np.inf) -> Point:
@@ -121,7 +121,7 @@ class Evaluator:
             self.tick()
             value, slope = self.loss.in_nats(float(loss), self.reference)
             penalty, pull, stiffness = self.space.expand_penalty(vector)
-            value, gradient = value + penalty, slope * gradient + pull
+            value, gradient = value + float(penalty), slope * gradient + pull
             if self.anchor is not None:
                 offset, sigma = vector - self.anchor[0], self.anchor[1]
                 value, gradient = value + offset @ offset / (2 * sigma**2), gradient + offset / sigma**2
@@ -141,7 +141,7 @@ class Evaluator:
         loss, gradient, curvature = self.loss.run(type(self.loss).expand, model)
         # How the expansion's parameters change with the vector.
         chain = np.eye(len(gradient))[:, self._free] * (units := np.exp(vector * self._logarithmic))
-        if row is not None and model.lam > (1 + _NEGLIGIBLE_FLOOR) * units[-1]:
+        if self.floor is not None and model.lam > (1 + _NEGLIGIBLE_FLOOR) * units[-1]:
             X, _, weight = self.data.subset(slice(row, row + 1))
             alone = system_of(model.kernel, model.lam, X, np.sqrt(weight))
             chain[-1] += self.floor * alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:-1] @ chain[:-1]

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from kernax.arrays import Array, xp
-from kernax.parameters import Parametrised, positive
+from kernax.parameters import Declared, Parametrised, positive
 
 
 class LogNormal(Parametrised):
@@ -18,8 +18,8 @@ class LogNormal(Parametrised):
         >>> priors = {"*.lengthscale": kx.LogNormal(median=2.0, sigma=1.0)}
     """
 
-    median: Array = positive(1.0)
-    sigma: Array = positive(1.0)
+    median: Declared = positive(1.0)
+    sigma: Declared = positive(1.0)
 
     closed_form: ClassVar[bool] = True
 

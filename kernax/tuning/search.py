@@ -82,7 +82,7 @@ class Search:
                     record.best(*record.steps[-1], name, rows)
         except StopIteration as stop:
             outcome = stop.value
-        if not objective.judges_scale and np.any(np.less(*space.scale_limits)):
+        if not objective.judges_scale and np.any(space.scale_limits[0] < space.scale_limits[1]):
             record.model = space.with_scale(
                 record.model, evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
             )

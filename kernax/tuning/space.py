@@ -115,14 +115,16 @@ class Space(Module):
 
     def expand_penalty(self, vector: np.ndarray) -> tuple[Array, Array, Array]:
         """The penalty, its gradient, and its curvature, which is diagonal since priors act entry by entry."""
-        placed = [(slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors]
+        placed: list[tuple[Slot, Any]] = [
+            (slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors
+        ]
         if not all(slot.logarithmic and getattr(prior, "closed_form", False) for slot, prior in placed):
             (penalty, gradient), (_, curvature) = to_numpy(_penalty_by_jax(self, vector))
             return penalty, gradient, np.maximum(curvature, 0)
         slopes = np.zeros((2, len(vector)))
         for slot, prior in placed:
             slopes[:, slot.span] -= np.reshape(prior.log_slopes(vector[slot.span].reshape(slot.shape)), (2, -1))
-        return self.penalty(vector) if placed else np.zeros(()), *slopes
+        return self.penalty(vector) if placed else np.zeros(()), slopes[0], slopes[1]
 
     def named(self, vector: Array) -> dict[str, Array]:
         """The vector as {path: array}, the form that an Optax optimizer sees."""

@@ -35,7 +35,7 @@ class Detrended(NamedTuple):
     inverse_gram: Array
 
 
-def detrend(Y: Array, H: Array, solved: Array, unexplained: Array = None) -> Detrended:
+def detrend(Y: Array, H: Array, solved: Array, unexplained: Array | None = None) -> Detrended:
     """Estimate the trend from `solved` = B⁻¹[Y, H]."""
     solved_y, solved_basis = solved[:, : Y.shape[1]], solved[:, Y.shape[1] :]
     if H.shape[1] == 0:

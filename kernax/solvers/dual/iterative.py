@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from equinox.internal import nondifferentiable
 from jax import lax
 from jax.sharding import Mesh
@@ -83,7 +84,7 @@ class IterativeFactor(Factor):
         return len(self.system.X)
 
     def sound(self) -> Array:
-        return True
+        return np.array(True)
 
     def matvec(self, system: System, V: Array) -> Array:
         return uncached(widened(system), self.mesh).matvec(V.astype(widest())).astype(V.dtype)

@@ -86,7 +86,7 @@ class Basis(Module):
         """b − (G + λΠ) u, from the `Misfit`'s slope at u."""
         return self.reduce(slope) - self.lam * dot(self.penalty(), u)
 
-    def log_volume(self) -> Array:
+    def log_volume(self) -> Array | float:
         """log |det P|, from coordinates in which the penalty of the features is the identity."""
         return 0.0
 

@@ -37,7 +37,7 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
         return None
     normal = solver.normal(basis, _sample(problem, _SAMPLE_PER_CENTER * len(basis.whitening)))
     # Steps use float32 kernel values for as long as that gains ground. Only the true residual can end the solve.
-    quick, last, last_size = replace(basis.design, dtype="float32"), None, np.inf
+    quick, last, last_size = replace(basis.design, dtype="float32"), None, np.array(np.inf)
     with progress_bar("Solving", unit=" passes") as bar, np.errstate(all="ignore"):
 
         def measure(design: CenterFeatures, u: Array, with_y: float) -> tuple[Misfit, Array]:
@@ -47,7 +47,10 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
             sums = solver.total(_misfit, (design, expand(basis, u), with_y), problem)
             return sums, np.asarray(_descent(basis, u, sums.slope))
 
-        def precondition(state: Iterate) -> tuple[Array, Array]:
+        def multiply(u: Array) -> Array:
+            return -measure(quick, u, 0.0)[1]
+
+        def precondition(state: Iterate) -> tuple[np.ndarray, np.ndarray]:
             return to_numpy(_precondition(normal.root, state.residual))
 
         while passes < budget:
@@ -62,7 +65,7 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
             last_size, stop = size, budget if quick is basis.design else min(budget, passes + _TYPICAL_PASSES)
             # Aiming below the goal lets the true residual pass, though the goal falls with the sum.
             while passes < stop and np.any(size > goal / 2):
-                state = advance(state, descent, lambda u, design=quick: -measure(design, u, 0.0)[1], last.residual)[0]
+                state = advance(state, descent, multiply, last.residual)[0]
                 descent, size = precondition(state)
             normal = normal._replace(u=state.solution)
     return None

@@ -34,8 +34,8 @@ def linear_moments(basis: Basis, problem: Problem) -> tuple:
         sums[columns, columns:] += root[:, 0] @ rest
     sums[columns, :columns] = sums[:columns, columns]
     scale, source = _multiples(basis.design, columns)
-    sums = scale * sums[source]
-    return [[sums[:, source] * scale.T]], sums[:, columns + 1 :], np.zeros(())
+    scaled = scale * sums[source]
+    return [[scaled[:, source] * scale.T]], scaled[:, columns + 1 :], np.zeros(())
 
 
 def linear_misfit(design: Design, theta: Array, problem: Problem) -> tuple[Misfit, Array]:

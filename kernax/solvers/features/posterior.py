@@ -33,7 +33,7 @@ class FeaturePosterior(Posterior):
     def quadratic(self, y: Array) -> Array:
         return self.least_quadratic
 
-    def build_cache(self) -> Array:
+    def build_cache(self) -> Any:
         return resident(self.spread)
 
     def moments(self, cache: Any, Z: Array) -> Array:
