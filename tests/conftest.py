@@ -31,6 +31,15 @@ def x64():
         yield
 
 
+@pytest.fixture(scope="module", params=["host", "XLA"])
+def either_engine(request):
+    """Run once as small jobs do, and once by XLA, as large jobs and accelerators do."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "XLA":
+            patch.setattr("kernax.engine.on_cpu", lambda: False)
+        yield request.param
+
+
 @pytest.fixture
 def compilations():
     """A list that gains the name of each program that is compiled during the test."""

@@ -15,6 +15,8 @@ from kernax.solvers.problem import Trend
 from kernax.solvers.rows import Data
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 X, Y, WEIGHT = problems.table()
 Z = problems.table(9, seed=1)[0]
 MODEL = problems.table_model()

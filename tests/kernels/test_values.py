@@ -11,6 +11,8 @@ from sklearn.metrics import pairwise
 import kernax as kx
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 X, Z = problems.table(40)[0], problems.table(9, seed=1)[0]
 ARD = np.array([0.5, 1.0, 2.0])
 COMPOSED = problems.composed_kernel()

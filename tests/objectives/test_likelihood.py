@@ -7,6 +7,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 import kernax as kx
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 pytestmark = pytest.mark.usefixtures("x64")
 
 LOSS = kx.MarginalLikelihood()

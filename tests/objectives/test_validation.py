@@ -10,6 +10,8 @@ from sklearn.kernel_ridge import KernelRidge
 import kernax as kx
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 X, Y, WEIGHT = problems.table()
 VALIDATION = problems.table(20, seed=1)
 GROUPS = np.random.default_rng(0).permutation(np.repeat(list("abcdef"), [1, 2, 2, 5, 9, 21]))

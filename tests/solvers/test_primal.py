@@ -13,6 +13,8 @@ import kernax as kx
 from kernax.parameters import replace
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 X, Y, WEIGHT = problems.table()
 Z = problems.table(9, seed=1)[0]
 MODEL = kx.Ridge(kx.Polynomial(2, 0.5, 0.7), lam=0.05, mean="constant", solver=kx.Primal(), scale=[0.7, 1.9])

@@ -6,6 +6,8 @@ import kernax as kx
 from kernax.solvers import eigen
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 SOLVERS = pytest.mark.parametrize("solver", [kx.Auto(), kx.Cholesky(), kx.Eigen()], ids=["Auto", "Cholesky", "Eigen"])
 
 

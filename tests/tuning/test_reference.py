@@ -13,6 +13,8 @@ from statsmodels.datasets import co2
 import kernax as kx
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("either_engine")
+
 X_TREND, Y_TREND, Z_TREND, TRUTH = problems.trend_with_oscillation()
 X, Y, _ = problems.table(60)
 Z, Y_TEST, _ = problems.table(100, seed=1)
