@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
+from kernax.threads import one_thread
+
 T = TypeVar("T")
 
 Array: TypeAlias = jax.Array | np.ndarray
@@ -16,8 +18,8 @@ Array: TypeAlias = jax.Array | np.ndarray
 # A position or count, which may be traced.
 Index: TypeAlias = Array | int
 
-# Up to this many multiplications, NumPy's BLAS uses no threads.
-_SMALL_PRODUCT = 1 << 17
+# From this many multiplications, a product gains from threads.
+THREADED_PRODUCT = 1 << 24
 
 with jax.ensure_compile_time_eval():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -81,13 +83,14 @@ def dot(left: Array, right: Array) -> Array:
     if transforming():
         return jnp.matmul(left, right, precision="highest")
     left, right = np.asarray(left), np.asarray(right)
-    if left.ndim < 2 or right.ndim < 2 or left.shape[-2] * left.shape[-1] * right.shape[-1] <= _SMALL_PRODUCT:
+    if left.ndim < 2 or right.ndim < 2 or left.shape[-2] * left.shape[-1] * right.shape[-1] < THREADED_PRODUCT:
         return left @ right
     if left.ndim == 3:
         return np.stack(list(map(dot, left, right)))
     # NumPy and SciPy each ship a BLAS, whose idle threads slow the other's. LAPACK is SciPy's, so products are too.
     a, b = (array if array.flags.fnc else array.T for array in (right, left))
-    return get_blas_funcs("gemm", (a, b))(1.0, a, b, trans_a=a is right, trans_b=b is left).T
+    with one_thread.lifted(True):
+        return get_blas_funcs("gemm", (a, b))(1.0, a, b, trans_a=a is right, trans_b=b is left).T
 
 
 def inverse(matrix: Array) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 
 from kernax.arrays import transforming
 from kernax.device import on_cpu
+from kernax.threads import one_thread
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def engine(host: bool) -> Iterator[None]:
     """Run programs on the host, or else by XLA. As in XLA, an overflow is silent, and shows in the checked result."""
     token = _host.set(host)
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), one_thread if host else contextlib.nullcontext():
             yield
     finally:
         _host.reset(token)

@@ -1,10 +1,13 @@
 """What is compiled, and what is not."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import kernax as kx
 from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
@@ -75,3 +78,14 @@ def test_any_linear_kernel_is_fitted_from_the_columns_themselves(monkeypatch, ke
     fit, expected = model.fit(X, Y, WEIGHT), oracles.posterior(model, X, Y, Z, WEIGHT)
     assert_allclose(fit.predict(Z), expected.mean, rtol=1e-9)
     assert_allclose(fit.coef[WEIGHT > 0], expected.coef, rtol=1e-7)
+
+
+def test_blas_gets_its_threads_back_after_overlapping_jobs_and_errors():
+    def job(rows):
+        with pytest.raises(ValueError, match="not finite"):
+            kx.Linear()(np.full((3, 1), 1e200))
+        return kx.Ridge(kx.RBF()).fit(*problems.table(rows)).report.ok
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(job, [50, 900, 300] * 3))
+        assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} == {2}

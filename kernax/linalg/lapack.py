@@ -9,15 +9,20 @@ import scipy.linalg
 from jax import lax
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from kernax.arrays import Array, dot, transforming, xp
+from kernax.arrays import THREADED_PRODUCT, Array, dot, transforming, xp
 from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
+from kernax.threads import one_thread
+
+# A factorisation waits for its threads many times, and gains from them only past this many rows.
+_THREADED_ROWS = 768
 
 
 def upper_root(matrix: Array) -> Array:
     """U, which takes over a concrete matrix's memory. Its diagonal is NaN unless the matrix is positive definite."""
     if transforming():
         return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False).T
-    lower, failed = get_lapack_funcs("potrf", (matrix,))(matrix.T, lower=True, overwrite_a=True, clean=False)
+    with one_thread.lifted(len(matrix) > _THREADED_ROWS):
+        lower, failed = get_lapack_funcs("potrf", (matrix,))(matrix.T, lower=True, overwrite_a=True, clean=False)
     if failed:
         np.fill_diagonal(lower, np.nan)
     return lower.T
@@ -29,16 +34,17 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
         return lax.linalg.triangular_solve(upper, columns, left_side=True, transpose_a=transpose)
     if columns.shape[1] == 1:
         return get_blas_funcs("trsv", (upper,))(upper.T, columns[:, 0], lower=True, trans=not transpose)[:, None]
-    return get_blas_funcs("trsm", (upper,))(1.0, upper.T, columns, lower=True, trans_a=not transpose)
+    with one_thread.lifted(len(upper) * columns.size >= 2 * THREADED_PRODUCT):
+        return get_blas_funcs("trsm", (upper,))(1.0, upper.T, columns, lower=True, trans_a=not transpose)
 
 
 def inverse_from_root(upper: Array) -> Array:
     """(UᵀU)⁻¹, which takes over a concrete factor's memory."""
-    # On one tile, two calls to BLAS are quicker than LAPACK's many, each of which wakes its threads.
-    if transforming() or len(upper) <= HOST_TILE:
+    if transforming():
         half = divide(upper, xp.eye(len(upper), dtype=upper.dtype), False)
         return dot(half, half.T)
-    matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
+    with one_thread.lifted(len(upper) > _THREADED_ROWS):
+        matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
     tile = tiles_of(matrix, HOST_TILE)
     for i, j in lower_pairs(-(-len(matrix) // HOST_TILE)):
         np.copyto(np.asarray(tile(i, j)), tile(j, i).T, where=i != j or np.tri(len(tile(i, i)), dtype=bool))
@@ -51,4 +57,5 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
         return jnp.linalg.eigh(matrix, symmetrize_input=False)
     if not xp.isfinite(matrix).all():
         return matrix[0] * np.nan, matrix * np.nan
-    return scipy.linalg.eigh(matrix.T, overwrite_a=True, check_finite=False, driver="evd")
+    with one_thread.lifted(len(matrix) > _THREADED_ROWS):
+        return scipy.linalg.eigh(matrix.T, overwrite_a=True, check_finite=False, driver="evd")

@@ -44,7 +44,9 @@ class HoldoutLoss(ValidationLoss):
 
     @property
     def expands(self) -> bool:
-        return super().expands and not self.scorer.has_variance
+        # The expansion passes over the kernel of all rows together, most of which would be wasted on a huge set.
+        affordable = len(self.validation.X) <= max(len(self.problem.data.X), 1024)
+        return super().expands and affordable and not self.scorer.has_variance
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
         residual, derivatives = linearise_holdout(*self.factoriser_at(model), model.working(self.validation))

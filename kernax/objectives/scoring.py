@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from kernax.arrays import Array, concrete, dot, xp
 from kernax.model import Ridge
 from kernax.objectives.base import Expansion, Loss
 from kernax.parameters import Module
-from kernax.precision import full_precision
+from kernax.precision import full_precision, to_numpy
 from kernax.solvers.base import HeldOut
 from kernax.solvers.dual.evidence import strongest
 from kernax.solvers.dual.validation import Derivatives
@@ -75,6 +76,9 @@ class Scorer(Module):
         return losses
 
 
+_with_slopes = jax.jit(jax.value_and_grad(Scorer.__call__, argnums=2))
+
+
 def weighted_mean(columns: Array, weight: Array) -> Array:
     """The mean of each column of (N, t), to which rows of weight zero add nothing."""
     return xp.sum(xp.where(weight[:, None] > 0, columns, 0) * weight[:, None], axis=0) / xp.sum(weight)
@@ -108,7 +112,7 @@ class ValidationLoss(Loss):
 
     @property
     def expands(self) -> bool:
-        return self.solver.factors_kernel and self.has_natural_units
+        return self.solver.factors_kernel
 
     def expand(self, model: Ridge) -> Expansion:
         """The curvature is Gauss-Newton's, JᵀWJ, for the Jacobian J of the residuals and the score's weights W."""
@@ -116,16 +120,22 @@ class ValidationLoss(Loss):
         residual, variance, weight = held_out.residual, self._variances(model, held_out), self.scored.weight
         share = (weight / weight.sum() / residual.shape[1]).astype(residual.dtype)[:, None] * xp.ones_like(residual)
         stiffness = share / variance if self.scorer.has_variance else 2 * share
+        if self.has_natural_units:
+            value, d_residual = self.scorer(self.scored, residual, variance), stiffness * residual
+        else:
+            # A user's score may have no curvature, and gets that of the parabola with its mean slope.
+            value, d_residual = to_numpy(_with_slopes(self.scorer, self.scored, residual, variance))
+            stiffness = share * xp.sum(xp.abs(d_residual * residual)) / xp.sum(share * residual**2)
         d_variance = xp.sum(share - stiffness * residual**2, axis=1) / (2 * held_out.variance)
         mixture = strongest(xp.sum(stiffness * residual**2, axis=0))
-        gradient, J = derivatives(HeldOut(stiffness * residual, d_variance * self.scorer.has_variance), mixture)
+        gradient, J = derivatives(HeldOut(d_residual, d_variance * self.scorer.has_variance), mixture)
         # J misses the change of each row's variance, which moves its residual in proportion. On average that is the
         # part of J along the residuals, which is also the slope of the log variances.
         mixed, stiffness = dot(residual, mixture), stiffness[:, xp.argmax(mixture), None]
         along = xp.nan_to_num(dot(mixed, stiffness * J) / dot(mixed, stiffness[:, 0] * mixed))
         J = J - xp.outer(mixed, along)
         curvature = dot(J.T, stiffness * J) + xp.outer(along, along) * self.scorer.has_variance / 2
-        return Expansion(self.scorer(self.scored, residual, variance), gradient, curvature)
+        return Expansion(value, gradient, curvature)
 
     def calibrated_scale(self, model: Ridge) -> Array:
         residual, variance, unexplained = self.held_out(model)

@@ -11,6 +11,7 @@ import numpy as np
 from kernax.arrays import Array
 from kernax.solvers.features.equations import Basis, Design, Misfit
 from kernax.solvers.problem import Problem
+from kernax.threads import one_thread
 
 _CHUNK_ROWS = 4096
 
@@ -20,6 +21,7 @@ def is_linear(problem: Problem) -> bool:
     return problem.on_host and problem.kernel.feature_degree() <= 1 and problem.trend.kind != "linear"
 
 
+@one_thread.lifted(True)
 def linear_moments(basis: Basis, problem: Problem) -> tuple:
     """The sums of `equations.moments`, in the plain basis."""
     columns = problem.data.X.shape[1]
@@ -38,6 +40,7 @@ def linear_moments(basis: Basis, problem: Problem) -> tuple:
     return [[scaled[:, source] * scale.T]], scaled[:, columns + 1 :], np.zeros(())
 
 
+@one_thread.lifted(True)
 def linear_misfit(design: Design, theta: Array, problem: Problem) -> tuple[Misfit, Array]:
     """The sums of `equations.residuals`, and its S²r for every row."""
     columns, outputs = problem.data.X.shape[1], problem.data.y.shape[1]
