@@ -50,6 +50,11 @@ def concrete(value: Any) -> np.ndarray | None:
         return None
 
 
+def is_jax(array: Array) -> bool:
+    """Whether work on this array is JAX's: it is traced, or `jax.disable_jit` has left it concrete."""
+    return transforming() or isinstance(array, jax.Array)
+
+
 def namespace(*arrays: Array) -> Any:
     """The library that leaves these arrays where they are: NumPy, unless one of them is JAX's."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

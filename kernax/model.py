@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.arrays import Array, namespace, transforming
+from kernax.arrays import Array, namespace, transforming, xp
 from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
 from kernax.engine import engine, program, resident
@@ -100,7 +100,7 @@ class Ridge(Parametrised):
         require_precision(self.dtype)
         self._check_scale(data)
         data = self.working(data)
-        problem = Problem(self.kernel, self.lam, Trend.of(self.mean, data), data, self.dtype)
+        problem = Problem(self.kernel, xp.asarray(self.lam), Trend.of(self.mean, data), data, self.dtype)
         return self.solver.plan(problem, job), problem
 
     @entry_point

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,3 +90,41 @@ def test_blas_gets_its_threads_back_after_overlapping_jobs_and_errors():
     with threadpool_limits(2, "blas"), ThreadPoolExecutor(3) as pool:
         assert all(pool.map(job, [50, 900, 300] * 3))
         assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} == {2}
+
+
+@pytest.mark.parametrize("spread", [255.0, 1e200])
+def test_near_rows_among_many_wide_columns_keep_their_digits(spread):
+    rng = np.random.default_rng(0)
+    wide = np.repeat(rng.uniform(0, spread, (20, 800)), 2, axis=0) + 0.03 * rng.normal(size=(40, 800))
+    with np.errstate(over="ignore"):
+        assert_allclose(kx.RBF()(wide, wide), oracles.gram(kx.RBF(), wide), atol=1e-13)
+
+
+def test_a_fit_shares_no_array_with_its_caller():
+    matrix, rows = X @ X.T + np.eye(150), np.arange(150)
+    fit = kx.Ridge(kx.Precomputed(matrix)).fit(rows, Y)
+    before = fit.predict(rows)
+    matrix *= 2
+    np.testing.assert_array_equal(fit.predict(rows), before)
+
+
+def test_a_users_fields_and_plain_numbers_are_left_alone():
+    class Sharp(kx.Kernel):
+        parts: tuple
+        sharpness: jax.Array = kx.positive(1.0)
+
+        def evaluate(self, x, z):
+            return self.parts[0].evaluate(self.sharpness * x, self.sharpness * z)
+
+    summary = KernelRegressor(Sharp((kx.RBF(),))).fit(X[:60], Y[:60, 0]).summary()
+    assert summary.error < summary.baseline_error / 3
+    plain, model = eqx.tree_at(lambda model: model.lam, kx.Ridge(kx.RBF()), 0.5), kx.Ridge(kx.RBF(), 0.5)
+    np.testing.assert_array_equal(plain.fit(X, Y).coef, model.fit(X, Y).coef)
+    assert kx.MarginalLikelihood()(plain, X, Y) == kx.MarginalLikelihood()(model, X, Y)
+
+
+def test_gradients_work_with_jit_disabled(x64):
+    model, gradient = kx.Ridge(kx.RBF(), 0.3), jax.grad(kx.MarginalLikelihood())
+    with jax.disable_jit():
+        found = gradient(model, X[:10], Y[:10])
+    assert_allclose(jax.tree.leaves(found), jax.tree.leaves(gradient(model, X[:10], Y[:10])), rtol=1e-10)

@@ -85,7 +85,7 @@ class TableMatern(Matern):
     def host_cost(self, columns: int) -> float:
         return 1 + len(self.categorical) * COLUMN_COST
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.asarray(self.column_lengthscales()) ** -2.0
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:

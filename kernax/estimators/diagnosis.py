@@ -161,7 +161,7 @@ def _kernel_words(estimator: Any) -> str:
     if estimator.kernel is not None:
         scale = estimator.fit_.model.scale
         return str(kernel) if scale == 1 else f"{scale:.4g} * ({kernel})"
-    shapes = [term.factors[1] for term in kernel.summands()]
+    shapes = [term.factors[1] for term in kernel.additive_terms()]
     words = " + ".join(f"Matérn-{2 * shape.nu:.0f}/2" for shape in shapes)
     sharing = np.bincount(shapes[0].groups).max()
     return f"{words}, with one lengthscale " + (f"shared by {sharing:,} columns" if sharing > 1 else "per column")

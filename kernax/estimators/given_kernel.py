@@ -44,6 +44,6 @@ def adapt(kernel: Kernel, rows: Rows, columns: tuple[Column, ...], variance: flo
             source, level = source + [index] * len(others), level + others
     inputs = Indicated(np.array(source), np.array(level))
     kernel = kernel.with_repeated_columns(inputs.source) if len(source) > len(columns) else kernel
-    share = variance / len(kernel.summands())
-    terms = (term if term.has_amplitude() else term * share for term in kernel.summands())
+    share = variance / len(kernel.additive_terms())
+    terms = (term if term.has_amplitude() else term * share for term in kernel.additive_terms())
     return inputs, functools.reduce(operator.add, terms)

@@ -29,7 +29,7 @@ def relevance(fit: Fit, sample: Rows, source: np.ndarray, columns: int, seed: in
 
 def lengthscales(kernel: Kernel, source: np.ndarray, unit: np.ndarray, columns: int) -> np.ndarray:
     """Each column's lengthscale in its own units: infinite if it is no input, and NaN if it has none."""
-    sharpness = kernel.sharpness(len(source))[1]
+    sharpness = kernel.column_sharpness(len(source))[1]
     result = np.full(columns, np.inf)
     result[source] = np.nan
     np.fmin.at(result, source, unit / np.sqrt(np.where(sharpness > 0, sharpness, np.nan)))

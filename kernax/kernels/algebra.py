@@ -66,7 +66,7 @@ class Constant(Kernel):
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         return Tile(scalar(self, "value", dtype), [Slope(np.ones((), dtype))])
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return float(self.value.item()), np.zeros(columns)
 
     def feature_count(self, columns: int) -> float:
@@ -92,7 +92,7 @@ class Sum(Kernel):
     @staticmethod
     def of(*operands: Any) -> "Sum":
         """The flat sum of kernels and numbers."""
-        return Sum(sum((_as_kernel(operand).summands() for operand in operands), ()))
+        return Sum(sum((_as_kernel(operand).additive_terms() for operand in operands), ()))
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.add, (term.block(X, Z, dtype) for term in self.terms))
@@ -104,15 +104,15 @@ class Sum(Kernel):
         values, slopes = zip(*(term.linearised(X, Z, dtype) for term in self.terms), strict=True)
         return Tile(functools.reduce(operator.add, values), list(itertools.chain(*slopes)))
 
-    def children(self) -> tuple[Kernel, ...]:
+    def child_kernels(self) -> tuple[Kernel, ...]:
         return self.terms
 
-    def summands(self) -> tuple[Kernel, ...]:
+    def additive_terms(self) -> tuple[Kernel, ...]:
         return self.terms
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         # Along each column, that of the term that varies most.
-        amplitudes, parts = zip(*(term.sharpness(columns) for term in self.terms), strict=True)
+        amplitudes, parts = zip(*(term.column_sharpness(columns) for term in self.terms), strict=True)
         leading = np.argmax(np.array(amplitudes)[:, None] * parts, axis=0)
         return sum(amplitudes), np.array(parts)[leading, np.arange(columns)]
 
@@ -147,7 +147,7 @@ class Product(Kernel):
         """The flat product of kernels and numbers."""
         return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(_as_kernel, operands)), ()))
 
-    def children(self) -> tuple[Kernel, ...]:
+    def child_kernels(self) -> tuple[Kernel, ...]:
         return self.factors
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
@@ -165,8 +165,8 @@ class Product(Kernel):
 
         return functools.reduce(product_rule, (factor.linearised(X, Z, dtype) for factor in self.factors))
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
-        amplitudes, parts = zip(*(factor.sharpness(columns) for factor in self.factors), strict=True)
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitudes, parts = zip(*(factor.column_sharpness(columns) for factor in self.factors), strict=True)
         return math.prod(amplitudes), np.sum(parts, axis=0)
 
     def feature_degree(self) -> float:
@@ -201,7 +201,7 @@ class Power(Kernel):
 
     closed_form: ClassVar[bool] = True
 
-    def children(self) -> tuple[Kernel, ...]:
+    def child_kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
@@ -215,8 +215,8 @@ class Power(Kernel):
         lower = power(base.values, self.exponent - 1)
         return Tile(lower * base.values, [slope.times(self.exponent * lower) for slope in base.slopes])
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
-        amplitude, inner = self.kernel.sharpness(columns)
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitude, inner = self.kernel.column_sharpness(columns)
         return amplitude**self.exponent, inner * self.exponent
 
     def feature_count(self, columns: int) -> float:

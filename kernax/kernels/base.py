@@ -25,7 +25,7 @@ from kernax.precision import full_precision
 _PAIRWISE_ENTRIES = 1 << 22
 
 # Each tile of a kernel with no closed form is a call to XLA.
-_COMPILED_COST = 4.0
+_COMPILED_COST = 14.0
 
 # Φ (n, m) and v (m,) with k(x, z) = Σ_f v_f Φ_f(x) Φ_f(z). Keeping v apart avoids a root, which has no derivative at 0.
 Features = tuple[Array, Array]
@@ -100,37 +100,37 @@ class Kernel(Parametrised):
 
     def is_closed(self) -> bool:
         """Whether it and all its parts have a `closed_form`."""
-        return self.closed_form and all(map(Kernel.is_closed, self.children()))
+        return self.closed_form and all(map(Kernel.is_closed, self.child_kernels()))
 
     def host_cost(self, columns: int) -> float:
         """The host's time for one value, where an RBF's is 1."""
-        return sum(child.host_cost(columns) for child in self.children()) if self.closed_form else _COMPILED_COST
+        return sum(child.host_cost(columns) for child in self.child_kernels()) if self.closed_form else _COMPILED_COST
 
-    def children(self) -> tuple["Kernel", ...]:
+    def child_kernels(self) -> tuple["Kernel", ...]:
         """The kernels that this one is made of. One with a `closed_form` must name them."""
         return () if self.closed_form else tuple(filter(_is_kernel, jax.tree.leaves(vars(self), is_leaf=_is_kernel)))
 
     def map_children(self, function: Callable[["Kernel"], "Kernel"]) -> Self:
         """This kernel, with `function` applied to each of its children."""
-        if not self.children():
+        if not self.child_kernels():
             return self
         mapped = jax.tree.map(lambda part: function(part) if _is_kernel(part) else part, vars(self), is_leaf=_is_kernel)
         return replace(self, **mapped)
 
-    def parts(self) -> Iterator["Kernel"]:
+    def nested_kernels(self) -> Iterator["Kernel"]:
         """This kernel, and every kernel within it."""
         yield self
-        for child in self.children():
-            yield from child.parts()
+        for child in self.child_kernels():
+            yield from child.nested_kernels()
 
-    def summands(self) -> tuple["Kernel", ...]:
+    def additive_terms(self) -> tuple["Kernel", ...]:
         """The terms that add up to this kernel."""
         return (self,)
 
     def has_amplitude(self) -> bool:
         """Whether tuning can set the kernel's size."""
         own = any(field.metadata.get("role") == "amplitude" for field in dataclasses.fields(self))
-        return own or any(child.has_amplitude() for child in self.children())
+        return own or any(child.has_amplitude() for child in self.child_kernels())
 
     def with_repeated_columns(self, source: np.ndarray) -> Self:
         """The kernel for inputs whose column i stands for column source[i]. The original columns come first."""
@@ -142,7 +142,7 @@ class Kernel(Parametrised):
                 widened[field.name] = np.take(value, source, axis=-1) if per_column else value
         return replace(self, **widened).map_children(lambda child: child.with_repeated_columns(source))
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
         return 1.0, np.zeros(columns)
 

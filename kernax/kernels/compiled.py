@@ -11,7 +11,8 @@ from kernax.kernels.base import Kernel
 from kernax.linalg.slopes import Slope, Tile, row_gradients
 from kernax.linalg.tiles import pad_rows, split_rows
 
-_SIZE, _DIAGONAL_SIZE = 128, 1024
+# The side of a tile, and the length of a single row or of the diagonal.
+_SIZE, _LENGTH = 128, 1024
 
 _block = jax.jit(lambda kernel, X, Z, dtype: kernel.block(X, Z, dtype), static_argnums=3)
 _diagonal = jax.jit(lambda kernel, X, dtype: kernel.diagonal(X, dtype), static_argnums=2)
@@ -30,12 +31,12 @@ class Compiled(Kernel):
     closed_form: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
-        rows, columns = _pieces(X, 1 if len(X) == 1 else _SIZE), _pieces(Z)
+        rows, columns = (X[None], _pieces(Z, _LENGTH)) if len(X) == 1 else (_pieces(X), _pieces(Z))
         tiles = [[_block(self.kernel, x, z, np.dtype(dtype)) for z in columns] for x in rows]
         return np.vstack([np.hstack(row) for row in tiles])[: len(X), : len(Z)]
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
-        return np.hstack([_diagonal(self.kernel, x, np.dtype(dtype)) for x in _pieces(X, _DIAGONAL_SIZE)])[: len(X)]
+        return np.hstack([_diagonal(self.kernel, x, np.dtype(dtype)) for x in _pieces(X, _LENGTH)])[: len(X)]
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         def sums(matrix: Array, v: Array, mirrored: bool) -> Array:

@@ -106,12 +106,15 @@ def _squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bo
 
     if transforming():
         return jnp.maximum(lax.cond(compact, by_product, by_differences), 0)
+    distances = np.abs(by_product())
     if compact:
-        return np.abs(by_product())
-    # The host can take differences along the widest column alone.
-    widest = np.arange(X.shape[1]) == np.argmax(np.max(z * z, axis=0))
-    along, rest = (squared_distance(X[:, part], Z[:, part], weights[part], dtype) for part in (widest, ~widest))
-    return along + rest
+        return distances
+    # The host takes true differences for just those pairs that are near beside their norms.
+    i, j = np.nonzero(~((distances * _LARGEST_NORM[dtype.itemsize] >= z_norms) & (distances < np.inf)))
+    if 8 * len(i) > distances.size:
+        return by_differences()
+    distances[i, j] = np.square(X[i] - Z[j]) @ weights
+    return distances
 
 
 def _compact_for_slopes(z: Array, weights: Array, dtype: np.dtype) -> Array:

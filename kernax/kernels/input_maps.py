@@ -23,7 +23,7 @@ class Mapped(Kernel):
 
     kernel: eqx.AbstractVar[Kernel]
 
-    def children(self) -> tuple[Kernel, ...]:
+    def child_kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)
 
     def transform(self, X: Array) -> Array:
@@ -83,8 +83,8 @@ class OnColumns(Mapped):
     def feature_degree(self) -> float:
         return self.kernel.feature_degree()
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
-        amplitude, inner = self.kernel.sharpness(len(self.columns))
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+        amplitude, inner = self.kernel.column_sharpness(len(self.columns))
         return amplitude, np.bincount(self._positions(columns), inner, columns)
 
     def with_repeated_columns(self, source: np.ndarray) -> Self:

@@ -84,7 +84,7 @@ class Radial(Kernel):
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or 1 + (not self.smooth) * columns * COLUMN_COST
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
@@ -219,7 +219,7 @@ class Laplacian(Kernel):
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or 1 + columns * COLUMN_COST
 
-    def sharpness(self, columns: int) -> tuple[float, np.ndarray]:
+    def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.broadcast_to(self.lengthscale, columns) ** -2.0
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:

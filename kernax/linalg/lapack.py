@@ -9,7 +9,7 @@ import scipy.linalg
 from jax import lax
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from kernax.arrays import THREADED_PRODUCT, Array, dot, transforming, xp
+from kernax.arrays import THREADED_PRODUCT, Array, dot, is_jax, xp
 from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
 from kernax.threads import one_thread
 
@@ -19,7 +19,7 @@ _THREADED_ROWS = 768
 
 def upper_root(matrix: Array) -> Array:
     """U, which takes over a concrete matrix's memory. Its diagonal is NaN unless the matrix is positive definite."""
-    if transforming():
+    if is_jax(matrix):
         return lax.linalg.cholesky(jnp.asarray(matrix), symmetrize_input=False).T
     with one_thread.lifted(len(matrix) > _THREADED_ROWS):
         lower, failed = get_lapack_funcs("potrf", (matrix,))(matrix.T, lower=True, overwrite_a=True, clean=False)
@@ -30,7 +30,7 @@ def upper_root(matrix: Array) -> Array:
 
 def divide(upper: Array, columns: Array, transpose: bool) -> Array:
     """U⁻¹ · columns, or U⁻ᵀ · columns."""
-    if transforming():
+    if is_jax(upper):
         return lax.linalg.triangular_solve(upper, columns, left_side=True, transpose_a=transpose)
     if columns.shape[1] == 1:
         return get_blas_funcs("trsv", (upper,))(upper.T, columns[:, 0], lower=True, trans=not transpose)[:, None]
@@ -40,8 +40,8 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
 
 def inverse_from_root(upper: Array) -> Array:
     """(UᵀU)⁻¹, which takes over a concrete factor's memory."""
-    if transforming():
-        half = divide(upper, xp.eye(len(upper), dtype=upper.dtype), False)
+    if is_jax(upper):
+        half = divide(upper, jnp.eye(len(upper), dtype=upper.dtype), False)
         return dot(half, half.T)
     with one_thread.lifted(len(upper) > _THREADED_ROWS):
         matrix = get_lapack_funcs("potri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T
@@ -53,7 +53,7 @@ def inverse_from_root(upper: Array) -> Array:
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of a symmetric matrix; NaN if it is not finite."""
-    if transforming():
+    if is_jax(matrix):
         return jnp.linalg.eigh(matrix, symmetrize_input=False)
     if not xp.isfinite(matrix).all():
         return matrix[0] * np.nan, matrix * np.nan

@@ -93,7 +93,7 @@ class Loss(Module):
         own = len({jax.tree.structure(solver) for solver in (model.solver, self.solver)}) == 1
         data = model.working(self.problem.data)
         return model.solver if own else self.solver, replace(
-            self.problem, kernel=model.kernel, lam=model.lam, data=data
+            self.problem, kernel=model.kernel, lam=xp.asarray(model.lam), data=data
         )
 
     def factoriser_at(self, model: Ridge) -> tuple[Factoriser, Problem]:

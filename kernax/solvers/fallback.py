@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import numpy as np
 
 from kernax.arrays import transforming
@@ -18,6 +19,12 @@ def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
     failure, notes = None, []
     for solver, jitter in itertools.chain(((solver, 0.0) for solver in plan), jittered):
         posed = solver.lay_out(replace(problem, lam=np.asarray(problem.lam + jitter)) if jitter else problem, "fit")
+        # A fit must not share arrays with its caller. XLA's results never do.
+        posed = (
+            replace(posed, kernel=jax.tree.map(np.array, posed.kernel), lam=np.array(posed.lam))
+            if posed.on_host
+            else posed
+        )
         try:
             with engine(posed.on_host):
                 posterior, cache, report = solver.fit(posed)
@@ -34,7 +41,8 @@ def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
             posterior, report = (posterior, report) if posed.on_host else to_numpy((posterior, report))
             if (jitter := jitter + float(report.jitter)) > 0:
                 notes = [f"The system is singular to working precision, so {jitter:.2g} was added to λ."]
-            report = replace(report, jitter=jitter, note=" ".join([*notes, report.note]).strip())
+            note = " ".join([*notes, report.note]).strip()
+            report = replace(report, jitter=np.array(jitter), iterations=np.array(report.iterations), note=note)
         return Solution(posterior if posed.on_host else posterior.trimmed(len(problem.data.X)), cache, report)
     assert failure is not None
     raise failure

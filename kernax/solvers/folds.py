@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, dot, inverse, transforming, xp
+from kernax.arrays import Array, dot, inverse, is_jax, xp
 from kernax.device import require_memory
 from kernax.precision import full_precision
 from kernax.solvers.base import Folds
@@ -14,7 +14,7 @@ from kernax.solvers.base import Folds
 
 def gather(array: Array, index: Any) -> Array:
     """array[index], with zeros where the index is -1."""
-    if transforming():
+    if is_jax(array):
         return jnp.asarray(array).at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     values = array[index]
     values[(index[0] < 0) | (index[1] < 0) if isinstance(index, tuple) else index < 0] = 0
@@ -23,7 +23,7 @@ def gather(array: Array, index: Any) -> Array:
 
 def scatter(array: Array, index: Array, values: Array) -> Array:
     """array[index] = values, skipping where the index is -1."""
-    if transforming():
+    if is_jax(array):
         return jnp.asarray(array).at[index].set(values, mode="drop", wrap_negative_indices=False)
     array[index[index >= 0]] = values[index >= 0]
     return array

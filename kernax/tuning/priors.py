@@ -28,5 +28,4 @@ class LogNormal(Parametrised):
 
     def log_slopes(self, logarithm: Array) -> tuple[Array, Array]:
         """The first and second derivatives of log p in the parameter's logarithm."""
-        second = -np.ones_like(logarithm) / self.sigma**2
-        return second * (logarithm - np.log(self.median)), second
+        return (np.log(self.median) - logarithm) / self.sigma**2, -(self.sigma**-2)

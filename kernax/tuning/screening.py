@@ -69,8 +69,8 @@ class _Runner:
 
 def default_starts(space: Space) -> int:
     """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
-    parts = list(space.template.kernel.parts())
-    terms = sum(len(part.summands()) - 1 for part in parts)
+    parts = list(space.template.kernel.nested_kernels())
+    terms = sum(len(part.additive_terms()) - 1 for part in parts)
     # Frozen periods leave one optimum, unless a kernel has other reasons for many.
     unexplained = any(part.multimodal and "period" not in {leaf.role for leaf in parameters(part)} for part in parts)
     free_period = any(leaf.role == "period" and space.slot(leaf.path) for leaf in parameters(space.template))
@@ -122,7 +122,9 @@ def propose(
 
     count = min(
         rows,
-        _MULTIMODAL_RACE_ROWS if any(part.multimodal for part in given.kernel.parts()) or not on_cpu() else _RACE_ROWS,
+        _MULTIMODAL_RACE_ROWS
+        if any(part.multimodal for part in given.kernel.nested_kernels()) or not on_cpu()
+        else _RACE_ROWS,
     )
     evaluator = on_first(count, rows if rows <= _SHARED_PROGRAM_ROWS else count)
     runners = [_Runner(v, evaluator(v), evaluator) for v in map(space.vector, [given, *guesses])]

@@ -123,7 +123,10 @@ class Space(Module):
             return penalty, gradient, np.maximum(curvature, 0)
         slopes = np.zeros((2, len(vector)))
         for slot, prior in placed:
-            slopes[:, slot.span] -= np.reshape(prior.log_slopes(vector[slot.span].reshape(slot.shape)), (2, -1))
+            # A prior with more entries than its parameter applies each of them.
+            entries = np.arange(len(vector))[slot.span].reshape(slot.shape)
+            entries, *parts = np.broadcast_arrays(entries, *prior.log_slopes(vector[entries]))
+            slopes -= [np.bincount(entries.ravel(), part.ravel(), len(vector)) for part in parts]
         return self.penalty(vector) if placed else np.zeros(()), slopes[0], slopes[1]
 
     def named(self, vector: Array) -> dict[str, Array]:

@@ -162,7 +162,9 @@ def test_curvature_takes_leave_one_out_to_its_minimum_in_few_steps():
     assert result.converged and result.evaluations <= 15 and result.loss < 1.002 * settled.loss
 
 
-@pytest.mark.parametrize("prior", [kx.LogNormal(2.0, 0.5), lambda value: -(value**2)])
+@pytest.mark.parametrize(
+    "prior", [kx.LogNormal(2.0, 0.5), kx.LogNormal([[1.0], [2.0]], [1.0, 2.0, 3.0]), lambda value: -(value**2)]
+)
 def test_the_floor_on_lam_and_the_priors_are_differentiated(prior):
     model = replace(problems.table_model(), lam=np.array(1e-4))
     space = Space.of(model, (), {}, {"*.lengthscale": prior})
