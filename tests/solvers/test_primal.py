@@ -5,7 +5,7 @@ from fractions import Fraction
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -51,6 +51,8 @@ def test_fit_is_the_dual_fit(model):
 
 
 @given(st.lists(st.floats(-4, 6), min_size=3, max_size=3), st.floats(-10, 2), st.booleans(), st.booleans())
+@example([2.5, -1.0, 0.0], 0.0, True, True)
+@example([5.1, -3.6, 4.2], -5.0, True, True)
 def test_weights_are_ridge_regressions_at_any_scale(powers, log_lam, shifted, repeated):
     inputs = (X + 1e4 * shifted) * 10.0 ** np.array(powers)
     inputs[:, 2] = 2 * inputs[:, 0] if repeated else inputs[:, 2]

@@ -161,10 +161,17 @@ def _null_directions(unit: Array, faint: Array) -> tuple[Array, Array]:
     cutoff, identity = _RANK_MARGIN * size**0.5 * jnp.finfo(unit.dtype).eps, jnp.eye(size, dtype=unit.dtype)
     root, pivots = qr(unit, mode="r", pivoting=True)
     kept = jnp.abs(jnp.diagonal(root)) > cutoff
-    mixture = solve_triangular(
-        jnp.where(kept[:, None] & kept, root, identity), jnp.where(kept[:, None] & ~kept, root, 0)
-    )
-    # A trace of rounding from a column of small scale would be magnified into a real part of the null vector.
-    mixture = jnp.where(jnp.abs(mixture) > cutoff, mixture, 0)
+    independent, dependent = jnp.where(kept[:, None] & kept, root, identity), jnp.where(kept[:, None] & ~kept, root, 0)
+    mixture = solve_triangular(independent, dependent)
+    # A trace of rounding from a column of small scale would be magnified into a real part of the null vector. It is
+    # the larger, the nearer that column is to the others.
+    real = jnp.abs(mixture) > cutoff * jnp.linalg.norm(solve_triangular(independent, identity), axis=1, keepdims=True)
+    cleaned = jnp.where(real, mixture, 0)
+    # The entries that remain take up what the trace had explained, by a step of steepest descent.
+    step = jnp.where(real, dot(independent.T, dependent - dot(independent, cleaned)), 0)
+    moved = jnp.sum(dot(independent, step) ** 2, axis=0)
+    cleaned += step * jnp.sum(step**2, axis=0) / jnp.where(moved > 0, moved, 1)
+    still_null = jnp.linalg.norm(dependent - dot(independent, cleaned), axis=0) <= cutoff
+    mixture = jnp.where(still_null, cleaned, jnp.where(jnp.abs(mixture) > cutoff, mixture, 0))
     back = jnp.argsort(pivots)
     return (identity - mixture)[back][:, back], ~kept[back] & ~faint
