@@ -58,7 +58,7 @@ class Constant(Kernel):
     closed_form: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
-        return xp.full((len(X), len(Z)), scalar(self, "value", dtype))
+        return xp.broadcast_to(scalar(self, "value", dtype), (len(X), len(Z)))
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.full(len(X), scalar(self, "value", dtype))

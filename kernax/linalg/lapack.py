@@ -16,6 +16,9 @@ from kernax.threads import one_thread
 # A factorisation waits for its threads many times, and gains from them only past this many rows.
 _THREADED_ROWS = 768
 
+# From this many columns, OpenBLAS divides their transpose from the right up to twice as fast.
+_MANY_COLUMNS = 128
+
 
 def upper_root(matrix: Array) -> Array:
     """U, which takes over a concrete matrix's memory. Its diagonal is NaN unless the matrix is positive definite."""
@@ -34,8 +37,11 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
         return lax.linalg.triangular_solve(upper, columns, left_side=True, transpose_a=transpose)
     if columns.shape[1] == 1:
         return get_blas_funcs("trsv", (upper,))(upper.T, columns[:, 0], lower=True, trans=not transpose)[:, None]
+    trsm = get_blas_funcs("trsm", (upper,))
     with one_thread.lifted(len(upper) * columns.size >= 2 * THREADED_PRODUCT):
-        return get_blas_funcs("trsm", (upper,))(1.0, upper.T, columns, lower=True, trans_a=not transpose)
+        if columns.shape[1] < _MANY_COLUMNS:
+            return trsm(1.0, upper.T, columns, lower=True, trans_a=not transpose)
+        return trsm(1.0, upper.T, columns.T, side=1, lower=True, trans_a=transpose).T
 
 
 def inverse_from_root(upper: Array) -> Array:

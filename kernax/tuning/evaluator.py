@@ -36,6 +36,14 @@ class Point(NamedTuple):
     curvature: np.ndarray | None
 
 
+def _floor(space: Space, loss: Loss, least: float) -> np.ndarray | None:
+    """The floor of `model_at`, where λ is free to fall and the n × n system is solved."""
+    if space.lam_limits is None or space.lam_limits[0] > 0 or not (loss.solver.factors_kernel or loss.solver.iterates):
+        return None
+    dtype, rows = loss.problem.dtype, len(loss.problem.data.X)
+    return np.array(max(float(np.finfo(dtype).eps) ** 0.7, 4 * float(least_pivot(rows, dtype)), least))
+
+
 def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tuple[Ridge, Any]:
     """The model with λ raised by `floor` times the largest weighted k(x, x), and the row where that is.
 
@@ -85,24 +93,16 @@ class Evaluator:
     ):
         self.space, self.tick, self.reference = space, tick, 1.0
         self.anchor: tuple[np.ndarray, float] | None = None
-        leaves, self.data = expanded_parameters(space.template), loss.problem.data
+        self.data, self.floor = loss.problem.data, _floor(space, loss, least_floor)
+        leaves = expanded_parameters(space.template)
         self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
-        self._free = np.flatnonzero(
-            [bool(space.slot(leaf.path)) for leaf in leaves for _ in range(np.size(leaf.value))]
-        )
+        # Which of the expansion's entries are free, and which of the vector's are logarithms.
+        self._free = np.flatnonzero([bool(space.slot(leaf.path)) for leaf in leaves for _ in np.ravel(leaf.value)])
         self._logarithmic = np.array([slot.logarithmic for slot in space.slots for _ in np.ndindex(slot.shape)], bool)
         if not (self.curved and loss.problem.on_host):
             arrays, rest = eqx.partition(loss.for_xla(capacity), eqx.is_array)
             loss = eqx.combine(jax.device_put(arrays), rest)
-        self.loss, self.floor, dtype = loss, None, loss.problem.dtype
-        if (
-            space.lam_limits is not None
-            and space.lam_limits[0] == 0
-            and (loss.solver.factors_kernel or loss.solver.iterates)
-        ):
-            self.floor = np.array(
-                max(float(np.finfo(dtype).eps) ** 0.7, 4 * float(least_pivot(len(self.data.X), dtype)), least_floor)
-            )
+        self.loss = loss
 
     def __call__(self, vector: np.ndarray, rival: float = np.inf) -> Point:
         """The point at a vector. Its derivatives may be left at zero if its value is above a `rival`'s."""
