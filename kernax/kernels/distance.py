@@ -18,8 +18,8 @@ from kernax.linalg.slopes import Sums
 # Columns whose differences are fused into one pass over the tile.
 _FUSED_COLUMNS = 16
 
-# Up to this many columns, differences are as fast as a matrix product.
-_FEW_COLUMNS = 2
+# Up to this many columns, or on the host this many rows, differences are as fast as a matrix product.
+_FEW_COLUMNS = _FEW_ROWS = 2
 
 # Past this many columns, copying the rows costs more than a pass over the tile.
 _MANY_COLUMNS = 128
@@ -68,6 +68,8 @@ def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -
 
 def squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool = True) -> Array:
     """Σ_c weights[c] · (x_c − z_c)². A kernel that is not `smooth` in it at 0 always gets true differences."""
+    if len(X) <= _FEW_ROWS and not transforming():
+        return (np.square(X[:, None] - Z) @ np.broadcast_to(weights, X.shape[1:])).astype(dtype)
     if X.shape[1] <= _FEW_COLUMNS:
         return weighted(lambda weights: column_sum(xp.square, X, Z, weights, dtype), weights, X.shape[1])
     distance = _differentiable if transforming() else _squared_distance

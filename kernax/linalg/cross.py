@@ -52,10 +52,12 @@ def cross_matrix(kernel: Blocks, Z: Array, X: Array, dtype: Any) -> Array:
     """k(Z, X)."""
     if not on_host():
         return as_columns(cross_strips(kernel, Z, X, jnp.ones(len(X), dtype))).T
-    kernel, height = kernel.runnable(), min(len(Z), max(HOST_TILE, HOST_TILE**2 // len(X)))
-    if len(Z) * len(X) <= HOST_TILE**2:
+    # Each tile prepares its rows anew, so many columns call for larger ones.
+    kernel, side = kernel.runnable(), max(HOST_TILE, min(2 * X.shape[1], 1024))
+    if len(Z) * len(X) <= side**2:
         return kernel.block(Z, X, dtype)
-    width, matrix = max(HOST_TILE, HOST_TILE**2 // height), np.empty((len(Z), len(X)), dtype)
+    height = min(len(Z), max(side, side**2 // len(X)))
+    width, matrix = max(side, side**2 // height), np.empty((len(Z), len(X)), dtype)
     for i, j in itertools.product(range(0, len(Z), height), range(0, len(X), width)):
         matrix[i : i + height, j : j + width] = kernel.block(Z[i : i + height], X[j : j + width], dtype)
     return matrix

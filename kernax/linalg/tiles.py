@@ -139,7 +139,7 @@ def lower_pairs(count: int) -> np.ndarray:
 def chunk_size(rows: int, light: bool = False) -> int:
     """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory."""
     if on_host():
-        return min(rows, HOST_TILE if light and rows > 1024 else 1024)
+        return min(rows, 1024)
     sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
     if rows > 4 * sizes[-1] and (light or on_cpu()):
         return (4 if light and rows > 16 * sizes[-1] else 2) * sizes[-1]
