@@ -170,6 +170,6 @@ def test_the_floor_on_lam_and_the_priors_are_differentiated(prior):
     space = Space.of(model, (), {}, {"*.lengthscale": prior})
     loss = kx.MarginalLikelihood().bind(model, *Data.checked(X, Y, WEIGHT))
     evaluator, vector = Evaluator(space, loss, lambda: None, least_floor=1e-3), space.vector(model)
-    expected = [oracles.slope(lambda v: evaluator(v).value, vector, unit, 1e-3) for unit in np.eye(len(vector))]
+    expected = [oracles.slope(lambda v: evaluator(v).value, vector, unit, 1e-4) for unit in np.eye(len(vector))]
     assert evaluator.curved and evaluator(vector).model.lam > 1e-3
     assert_allclose(evaluator(vector).gradient, expected, rtol=1e-5)
