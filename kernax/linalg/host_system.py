@@ -15,7 +15,7 @@ from kernax.parameters import replace
 _MOST_KEPT_ROWS = 1024
 
 # glibc hands freed memory back to the system, to be faulted in again for the next tile, until it has once freed a
-# block this large. The block is never touched, and a first job takes a third less time.
+# block this large. The block is never touched.
 np.empty(1 << 24, np.uint8)
 
 
