@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from kernax.arrays import Array, concrete, namespace, transforming
@@ -11,11 +12,23 @@ from kernax.arrays import Array, concrete, namespace, transforming
 # Entries scanned at a time, so that checking a memory map never loads it.
 _SCAN_ENTRIES = 1 << 20
 
+# Rounding an integer to a float may move it by this share of the typical gap to the next.
+_FAITHFUL = 1e-3
+
 
 def as_numbers(value: Any, name: str) -> Array:
     """A finite, real array. Its dtype is left alone, so that a large input is not copied."""
     if hasattr(value, "tocsr"):
         raise ValueError(f"{name} is sparse; pass {name}.toarray(), or use kernax.estimators.KernelRidge.")
+    for column, series in (columns := _columns(value)):
+        if series.dtype.is_temporal():
+            # Converting the table would give whatever unit the column is stored in.
+            raise ValueError(
+                f"{name}: column {column!r} holds {series.dtype}, not numbers. Convert it to numbers in a unit of your "
+                "choice, or use kernax.estimators, which reads times."
+            )
+    if columns:
+        require_faithful_integers(value, name)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     if hasattr(value, "isna") and np.any(value.isna()):
@@ -33,7 +46,38 @@ def as_numbers(value: Any, name: str) -> Array:
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
     if isinstance(array, np.ndarray):
         _require_finite(np.atleast_1d(array), name)
+        require_faithful_integers(array, name)
     return array
+
+
+def _columns(table: Any) -> list[tuple[Any, nw.Series]]:
+    """The named columns of a data frame. Anything else has none."""
+    if isinstance(table, np.ndarray | float) or not nw.dependencies.is_into_dataframe(table):
+        return []
+    names = column_names(table) or ()
+    columns = nw.from_native(table, eager_only=True).iter_columns() if len(set(names)) == len(names) else ()
+    return [(series.name, series) for series in columns]
+
+
+def require_faithful_integers(value: Any, name: str) -> None:
+    """Refuse integers, such as nanoseconds since 1970, that a float64 would move by a real share of their spacing."""
+    for label, series in _columns(value):
+        if series.dtype in (nw.Int64, nw.UInt64):
+            require_faithful_integers(series.to_numpy(), f"{name}: column {label!r}")
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.size < 2:
+        return
+    if max(int(value.max()), -int(value.min())) <= 1 << 53:
+        return
+    for index, column in enumerate(value.reshape(len(value), -1)[:_SCAN_ENTRIES].T):
+        values = np.unique(column)
+        steps = np.spacing(np.abs(values.astype(float))).clip(1)
+        moved = len(values) > 1 and np.any(values % steps.astype(values.dtype))
+        if moved and np.median(steps) / 2 > _FAITHFUL * np.median(np.diff(values).view(np.uint64)):
+            raise ValueError(
+                f"{name}{f': column {index}' * (value.ndim > 1)} holds integers near {values[0]:.3g}, which a float64 "
+                f"rounds by up to {steps.max() / 2:.0f}, too much for their spacing. Subtract one of them from all, in "
+                "training and in prediction alike."
+            )
 
 
 def _checked_on_device(value: Any) -> bool:
@@ -69,13 +113,17 @@ def as_inputs(X: Any, name: str = "X", columns: int | None = None) -> Array:
 
 def column_names(X: Any) -> tuple[str, ...] | None:
     """A table's column names, if it has any."""
-    names = tuple(getattr(X, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
+    # A pyarrow table's `columns` are its data.
+    names = tuple(map(str, X.column_names if nw.dependencies.is_pyarrow_table(X) else getattr(X, "columns", ())))
+    return names or None
 
 
 def require_same_columns(expected: tuple[str, ...] | None, names: tuple[str, ...] | None, name: str) -> None:
     """Columns are read by position, so two tables must agree on them."""
-    if expected and names and expected != names:
+    if not expected or not names or expected == names:
+        return
+    # Numbered columns, as pandas makes from an array, are no names unless they show a change of order.
+    if sorted(expected) == sorted(names) or not any(all(map(str.isdigit, given)) for given in (expected, names)):
         raise ValueError(f"{name} has the columns {list(names)}, but X has {list(expected)}, in that order.")
 
 
@@ -107,3 +155,9 @@ def require_finite_result(value: Array, what: str) -> Array:
     if not transforming() and not namespace(value).isfinite(value).all():
         raise ValueError(f"{what} is not finite: the kernel overflows or is undefined at these inputs.")
     return value
+
+
+def require_at_most(count: float, most: int, what: str) -> None:
+    """Refuse a count past one of the manual's limits."""
+    if count > most:
+        raise ValueError(f"{what} is limited to {most:,}, got {count:,}.")

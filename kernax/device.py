@@ -1,5 +1,7 @@
 """What the device can hold."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -8,11 +10,10 @@ import psutil
 # Needs below this are met without asking the system.
 _SMALL_BYTES = 1 << 26
 
-# (limit, usage, reclaimable entry of memory.stat) for cgroups v2 and v1.
-_CGROUPS = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
-)
+# For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entries of memory.stat that the
+# kernel frees on demand.
+_CGROUP_2 = "", "memory.max", "memory.current", ("inactive_file", "active_file", "slab_reclaimable")
+_CGROUP_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
 
 
 def on_cpu() -> bool:
@@ -21,21 +22,35 @@ def on_cpu() -> bool:
 
 
 def free_memory() -> int:
-    """Bytes that the default device can still allocate, within the container's limit if there is one."""
+    """Bytes that the default device can still allocate, within any limit on its container, job or service."""
     if not on_cpu():
         stats = jax.local_devices()[0].memory_stats()
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return min([psutil.virtual_memory().available, *_container_room(Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *_cgroup_room(Path("/"))])
 
 
-def _container_room(root: Path) -> list[int]:
-    room = []
-    for limit_file, usage_file, reclaimable in _CGROUPS:
-        path = root / limit_file
-        if path.exists() and (limit := path.read_text().strip()) != "max":
-            stat = dict(line.split() for line in path.with_name("memory.stat").read_text().splitlines())
-            room.append(int(limit) - int((root / usage_file).read_text()) + int(stat[reclaimable]))
-    return room
+def _cgroup_room(root: Path) -> Iterator[int]:
+    """What each limit leaves, from the process's own control group up. psutil sees only the whole machine."""
+    for line in (_words(root / "proc/self/cgroup", "\n")) or ["0::/", "1:memory:/"]:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, reclaimable = _CGROUP_1 if controllers else _CGROUP_2
+        # A container may see its own group at the top, under the name that it has outside.
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / folder
+            if (limit := _words(folder / limit_file)) and limit != ["max"]:
+                stat = _words(folder / "memory.stat")
+                cached = sum(int(size) for name, size in itertools.pairwise(stat) if name in reclaimable)
+                yield int(limit[0]) - max(sum(map(int, _words(folder / usage_file))) - cached, 0)
+
+
+def _words(path: Path, separator: str | None = None) -> list[str]:
+    """The words of a file, or none if the system does not offer it."""
+    try:
+        return list(filter(None, path.read_text().split(separator)))
+    except OSError:
+        return []
 
 
 def fits_in_memory(needed: float) -> bool:

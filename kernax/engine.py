@@ -9,17 +9,28 @@ import contextvars
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import transforming
+from kernax.arrays import Array, transforming
 from kernax.device import on_cpu
+from kernax.precision import broadcasting
 from kernax.threads import one_thread
 
 T = TypeVar("T")
 
 # Up to this many training rows, a job is shorter than its compilation.
-SMALL_ROWS = 1999
+_SMALL_ROWS = 1999
+
+# (most rows, most cost of a kernel value, an RBF's being 1) for the host to factor. Up to the last, it is as quick as
+# compiled code; the others save a longer wait.
+_FACTORING_LIMITS = ((512, 256), (1024, 64), (_SMALL_ROWS, 16), (4096, 1))
+
+# The most kernel values, each of an RBF's cost, that the host computes for one call. XLA computes them four times as
+# fast once compiled, and so takes over sooner for a large fit, which is made to be used many times.
+_MOST_VALUES, _MOST_VALUES_IF_LARGE = 1 << 24, 1 << 15
 
 _host = contextvars.ContextVar("host", default=False)
 
@@ -40,6 +51,18 @@ def host_available() -> bool:
     return not transforming() and on_cpu()
 
 
+def host_factors(kernel: Any, X: Array) -> bool:
+    """Whether the host should factor the kernel matrix of these rows."""
+    cost = kernel.host_cost(X.shape[1]) if host_available() else np.inf
+    return any(len(X) <= rows and cost <= most for rows, most in _FACTORING_LIMITS)
+
+
+def host_computes(kernel: Any, rows: int, X: Array) -> bool:
+    """Whether the host would have the kernel between so many rows and X well before XLA had compiled it."""
+    most = _MOST_VALUES if len(X) <= _SMALL_ROWS else _MOST_VALUES_IF_LARGE
+    return host_available() and rows * len(X) * kernel.host_cost(X.shape[1]) <= most
+
+
 def on_host() -> bool:
     """Whether programs now run on the host."""
     return _host.get() and not transforming()
@@ -54,3 +77,27 @@ def program(function: Callable, **options: Any) -> Callable:
 def resident(tree: T) -> T:
     """Arrays where the present engine computes, so that several calls need not each send them."""
     return tree if on_host() else jax.device_put(tree)
+
+
+def with_reverse_rule(forward: Callable, backward: Callable) -> Callable:
+    """The function whose result is forward(inputs, ...)[0], with a closed-form gradient in `inputs`.
+
+    That is backward(saved, cotangent, wanted, inputs, ...), where `saved` is forward's second result, and `wanted`
+    holds True at the leaves to differentiate.
+    """
+
+    def plain(*arguments: Any) -> Any:
+        return forward(*arguments)[0]
+
+    def keep(_: Any, *arguments: Any) -> tuple:
+        result, saved = forward(*arguments)
+        return result, (result, saved)
+
+    @broadcasting
+    def pull_back(kept: tuple, cotangent: Any, *arguments: Any) -> Any:
+        return backward(kept[1], eqx.combine(cotangent, jax.tree.map(jnp.zeros_like, kept[0])), *arguments)
+
+    differentiable = eqx.filter_custom_vjp(plain)
+    differentiable.def_fwd(broadcasting(keep))
+    differentiable.def_bwd(pull_back)
+    return lambda *arguments: (differentiable if transforming() else plain)(*arguments)

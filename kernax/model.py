@@ -1,12 +1,15 @@
 """The model and its fit."""
 
 import contextlib
+import copy
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kernax.arrays import Array, namespace, transforming, xp
@@ -16,15 +19,21 @@ from kernax.engine import engine, program, resident
 from kernax.kernels import Kernel
 from kernax.kernels.matrices import laid_out
 from kernax.likelihoods import Gaussian, Likelihood
-from kernax.linalg.sampling import draw_normal
+from kernax.linalg.sampling import draw_normal, require_room_for_draws
 from kernax.linalg.tiles import map_rows
-from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, show
+from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, replace, show
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
 from kernax.solvers import Auto, Report, Solver
 from kernax.solvers.base import Job, Posterior
-from kernax.solvers.fallback import solve
+from kernax.solvers.fallback import solve_if_resolved
 from kernax.solvers.problem import MEANS, Problem, Trend
 from kernax.solvers.rows import Data
+from kernax.solvers.weights import heavy_threshold, with_slopes_at_zero
+
+T = TypeVar("T")
+
+# What fits have built on demand, by their identity.
+_REMEMBERED: dict[tuple[int, str], Any] = {}
 
 
 def _program_unless_iterative(method: Callable) -> Callable:
@@ -84,7 +93,7 @@ class Ridge(Parametrised):
     def check_against(self, data: Data) -> None:
         """Raise if the shapes of the kernel's parameters do not suit the data."""
         with engine(host=True):
-            self.kernel.runnable().diagonal(np.asarray(data.X[:1], float), float)
+            self.pinned(self.kernel, data.X.shape[1]).runnable().diagonal(np.asarray(data.X[:1], float), float)
         self._check_scale(data)
 
     def _check_scale(self, data: Data) -> None:
@@ -95,20 +104,32 @@ class Ridge(Parametrised):
         """The observed rows as the solvers see them."""
         return Data(data.X, self.likelihood.targets(data.y), self.likelihood.weights(data.X, data.weight))
 
+    def pinned(self, kernel: Kernel, columns: int) -> Kernel:
+        """The model's kernel, held to what any code of the user's in it now computes."""
+        return kernel.pinned(columns, tuple(dict.fromkeys((widest(), self.dtype))))
+
     def plan(self, data: Data, job: Job) -> tuple[tuple[Solver, ...], Problem]:
         """The solvers to try for a job on checked data, and the problem to give them."""
         require_precision(self.dtype)
         self._check_scale(data)
-        data = self.working(data)
-        problem = Problem(self.kernel, xp.asarray(self.lam), Trend.of(self.mean, data), data, self.dtype)
+        data, kernel = self.working(data), self.pinned(self.kernel, data.X.shape[1])
+        heavy = heavy_threshold(data.weight)
+        problem = Problem(kernel, xp.asarray(self.lam), Trend.of(self.mean, data), data, self.dtype, heavy=heavy)
         return self.solver.plan(problem, job), problem
 
     @entry_point
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Fit":
         """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
         (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
-        posterior, cache, report = solve(*model.plan(data, "fit"))
-        return Fit(model, posterior, report, data.X.shape, output_shape, column_names(X), cache)
+        plan, problem = model.plan(data, "fit")
+        problem = replace(problem, data=with_slopes_at_zero(problem.data, problem.lam)).capped()
+        if (solution := solve_if_resolved(plan, problem)) is None:
+            fit = replace(model, dtype=np.dtype(np.float64)).fit(X, y, sample_weight)
+            note = f"float32 cannot resolve this λ, so the fit is in float64. {fit.report.note}".strip()
+            return replace(fit, report=replace(fit.report, note=note))
+        return Fit(
+            model, solution.posterior, solution.report, data.X.shape, output_shape, column_names(X), solution.cache
+        )
 
     def __repr__(self) -> str:
         return (
@@ -171,7 +192,12 @@ class Fit(Module):
             weight = self.model.likelihood.weights(Z, as_weights(sample_weight, len(Z)).astype(widest()))
             with np.errstate(divide="ignore"):
                 variances = variances + (self.model.lam / weight).astype(variances.dtype)
-        return self._scaled(variances)
+        # Selecting stops the infinite slope of a caller's root at 0, which a product would turn into NaN.
+        return (
+            jnp.where((scaled := self._scaled(variances)) == 0, 0, scaled)
+            if transforming()
+            else self._scaled(variances)
+        )
 
     @entry_point
     def covariance(self, Z: Any) -> Array:
@@ -182,6 +208,7 @@ class Fit(Module):
     def sample(self, key: Any, Z: Any, count: int = 1) -> Array:
         """Draw `count` functions at the rows of Z, as (count, m) or (count, m, t). `key` is a JAX key or an integer."""
         Z = self._checked(Z)
+        require_room_for_draws((count, *self.output_shape), len(Z))
         draws = to_numpy(draw_normal(key, self._unit_covariance(Z, copies=6), (count, *self.output_shape)))
         draws = namespace(draws).moveaxis(draws, -1, 1)
         return deliver(self.predict(Z) + draws * (self.model.scale**0.5).squeeze().astype(draws.dtype))
@@ -207,17 +234,38 @@ class Fit(Module):
 
     def _laid_out(self, Z: Array, cache: Any = None) -> Posterior:
         """The posterior for the present engine, sent to the device once if several chunks will use it."""
-        posterior = self.posterior.laid_out(cache)
+        posterior = self._pinned_posterior().laid_out(cache)
         return resident(posterior) if len(Z) > 512 else posterior
+
+    def _pinned_posterior(self) -> Posterior:
+        """A fit that was loaded is held to the user's code as it first finds it."""
+        if self.model.kernel.is_closed():
+            return self.posterior
+
+        pinned = partial(self.model.pinned, columns=self.input_shape[1])
+        return self._remembered("posterior", lambda: self.posterior.map_kernel(pinned))
+
+    def _portable(self) -> "Fit":
+        """Without what belongs to this process: the factor, and snapshots of the user's code."""
+        return replace(self, cache=None, posterior=self.posterior.map_kernel(lambda _: self.model.kernel))
+
+    def _remembered(self, name: str, build: Callable[[], T]) -> T:
+        """What `build` gave when first asked. It is kept outside the pytree, whose structure must not change."""
+        if (key := (id(self), name)) in _REMEMBERED:
+            return _REMEMBERED[key]
+        value = build()
+        if not transforming():
+            _REMEMBERED[key] = value
+            weakref.finalize(self, _REMEMBERED.pop, key, None)
+        return value
 
     @contextlib.contextmanager
     def _with_cache(self, Z: Array) -> Iterator[tuple[Posterior, Any]]:
         """In the engine that gives variances, the posterior laid out for it and the cache."""
-        cache = self.cache
+        cache = _REMEMBERED.get((id(self), "cache")) if self.cache is None else self.cache
         with engine(self._is_numpy and self.posterior.host_gives_variances(cache)):
             if cache is None:
-                cache = self._laid_out(Z).build_cache()
-                object.__setattr__(self, "cache", None if transforming() else cache)
+                cache = self._remembered("cache", lambda: self._laid_out(Z).build_cache())
             yield self._laid_out(Z, cache), cache
 
     def _unit_covariance(self, Z: Array, copies: int) -> Array:
@@ -237,7 +285,10 @@ class Fit(Module):
         )
 
     def __getstate__(self) -> dict:
-        return vars(self) | {"cache": None}
+        return vars(self._portable())
+
+    def __deepcopy__(self, memo: dict) -> "Fit":
+        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), replace(self, cache=None))
 
     def __repr__(self) -> str:
         return f"Fit({self.model}, rows={self.input_shape[0]}, {self.report})"

@@ -58,6 +58,20 @@ def on_device() -> Iterator[None]:
         _keep_on_device.reset(token)
 
 
+def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` with NumPy's promotion of ranks and types, which `xp` formulas assume, whatever the caller's.
+
+    JAX calls a derivative's rule after its entry point has returned, so each rule needs this too.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` with x64 on. Under a transform the flag is the caller's: changing it there corrupts gradients."""
 
@@ -66,7 +80,7 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
         with contextlib.nullcontext() if transforming() else jax.enable_x64(True):
             return function(*args, **kwargs)
 
-    return wrapped
+    return broadcasting(wrapped)
 
 
 def widest() -> np.dtype:

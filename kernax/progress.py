@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,5 +34,5 @@ def show_progress(shown: bool) -> Iterator[None]:
 
 def progress_bar(description: str, **options: Any) -> tqdm:
     """A bar that waits a few seconds before it appears, and clears itself."""
-    hidden = transforming() or not _shown.get()
+    hidden = transforming() or not _shown.get() or sys.stderr is None
     return tqdm(desc=description, delay=_QUIET_SECONDS, mininterval=1, leave=False, disable=hidden, **options)

@@ -11,6 +11,10 @@ os.environ["MPLBACKEND"] = "Agg"
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# kernax must work for those who forbid implicit promotion.
+os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+os.environ.setdefault("JAX_NUMPY_DTYPE_PROMOTION", "strict")
+
 # Compilation is most of the suite's time: skip LLVM's optimiser, and share programs between the workers of one run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -28,6 +32,13 @@ hypothesis.settings.load_profile("seeded")
 def x64():
     """JAX's x64 flag on, as a caller's jit, grad or vmap needs it. Other tests run with it off, as users do."""
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def broadcasting():
+    """NumPy's promotion, which kernax's entry points set, for tests that go behind them."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 

@@ -8,7 +8,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from kernax.checks import as_numbers
+from kernax.checks import as_numbers, require_at_most
+from kernax.device import require_memory
 from kernax.estimators import diagnosis
 from kernax.estimators.base import TunedEstimator
 from kernax.estimators.rows import Rows, merge_repeats
@@ -17,6 +18,9 @@ from kernax.estimators.summary import Summary
 from kernax.estimators.table import is_missing
 from kernax.estimators.validation import require_fitted, require_targets
 from kernax.objectives import LeaveOneOut, Objective
+
+# The limit on classes, and the arrays with an entry for each row and class that a fit holds at once.
+_MOST_CLASSES, _COPIES = 10_000, 4
 
 
 class KernelClassifier(ClassifierMixin, TunedEstimator):
@@ -49,6 +53,9 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         table = self._read_training_table(X)
         require_targets(self, y)
         self.classes_, codes = np.unique(_labels(y, len(table)), return_inverse=True)
+        require_at_most(len(self.classes_), _MOST_CLASSES, "The number of classes")
+        job = f"Classifying {len(table):,} rows into {len(self.classes_):,} classes"
+        require_memory(_COPIES * 8 * len(table) * len(self.classes_), job, "Merge rare classes, or use fewer rows.")
         # Leaving out one class's rows at an x while another's stay would make every such x look unpredictable.
         self._fit(merge_repeats(table, self._indicators(codes), sample_weight, same_y=False), codes)
         return self

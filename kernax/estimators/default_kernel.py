@@ -95,7 +95,8 @@ class TableMatern(Matern):
         # Every group has unit spread, whatever its codes. Blank columns do not count, and keep their values.
         used = np.bincount(self.groups, np.ptp(guess.X, axis=0)) > 0
         unit_spread = np.resize([-1.0, 1.0], (max(used.sum(), 1), len(guess.X))).T
-        typical = Matern().start(guess._replace(X=unit_spread))[0].lengthscale  # type: ignore[attr-defined]
+        typical = np.full(len(used), np.sqrt(unit_spread.shape[1]))
+        typical = (guess if guess.fine else guess._replace(X=unit_spread)).lengthscale(typical)
         return replace(self, lengthscale=np.where(used, typical, self.lengthscale)), 1.0
 
     def formula(self) -> str:

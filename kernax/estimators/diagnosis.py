@@ -10,12 +10,13 @@ from kernax.estimators.base import LeftOut
 from kernax.estimators.relevance import lengthscales, relevance
 from kernax.estimators.rows import moments
 from kernax.estimators.summary import Summary
+from kernax.parameters import parameters
 from kernax.solvers import planner
 
 _FEW_ROWS = 20
 
-# An error above this share of the baseline's is no real gain.
-_NO_GAIN = 0.97
+# An error above this share of the baseline's is no real gain, and one below the second always is.
+_NO_GAIN, _SURE_GAIN = 0.97, 0.8
 
 # Standard deviations beyond which a leave-one-out error is named, and a widening of the error bars that is.
 _OUTLIER, _MUCH_WIDER = 6.0, 1.5
@@ -52,7 +53,9 @@ def of_regressor(estimator: Any, left_out: LeftOut | None, variance_factor: np.n
             facts[-1] = facts[-1][0], f"{facts[-1][1]}, after widening by {widening - 1:.0%}"
         relative_error = float(np.linalg.norm(error) / (np.linalg.norm(spread) or 1))
         relative = left_out.residual / np.where(spread > 0, spread, np.inf)
-        useless = (spread > 0) & (error > _NO_GAIN * baseline)
+        # Each tuned parameter flatters the errors by about one row's share.
+        tuned = sum(np.size(leaf.value) for leaf in parameters(model.kernel)) + 1
+        useless = (spread > 0) & (error > np.clip(1 - tuned / len(z), _SURE_GAIN, _NO_GAIN) * baseline)
         trouble = list(_regression_trouble(relative, z, sample.position, useless, widening))
         z = z[np.argsort(sample.position)].reshape(len(z), *estimator.output_shape_)
     shaped = {name: value.reshape(estimator.output_shape_)[()] for name, value in figures.items()}

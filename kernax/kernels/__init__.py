@@ -5,6 +5,7 @@ from kernax.kernels.base import Kernel
 from kernax.kernels.compiled import Compiled
 from kernax.kernels.dot_product import Linear, Polynomial
 from kernax.kernels.input_maps import After, OnColumns
+from kernax.kernels.pinned import PinnedAfter, PinnedOwn
 from kernax.kernels.precomputed import Precomputed
 from kernax.kernels.spectral import SpectralMixture
 from kernax.kernels.stationary import RBF, Laplacian, Matern, Periodic, Radial, RationalQuadratic
@@ -20,6 +21,8 @@ __all__ = [
     "Matern",
     "OnColumns",
     "Periodic",
+    "PinnedAfter",
+    "PinnedOwn",
     "Polynomial",
     "Power",
     "Precomputed",

@@ -16,6 +16,10 @@ from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, nonnegative, replace, show
 
+# The highest power, and a count of features that stands for any larger one: far past any memory, and safe to cube.
+MOST_EXPONENT = 100
+_COUNTLESS = 10**18
+
 
 def _as_kernel(operand: Any) -> Kernel:
     return operand if isinstance(operand, Kernel) else Constant(operand)
@@ -47,7 +51,7 @@ def power_features(base: Features, exponent: int) -> Features:
 
 def power_feature_count(count: float, exponent: int) -> float:
     """How many features `power_features` gives."""
-    return count if math.isinf(count) else math.comb(int(count) + exponent - 1, exponent)
+    return count if math.isinf(count) else min(math.comb(int(count) + exponent - 1, exponent), _COUNTLESS)
 
 
 class Constant(Kernel):
@@ -106,6 +110,9 @@ class Sum(Kernel):
 
     def child_kernels(self) -> tuple[Kernel, ...]:
         return self.terms
+
+    def has_amplitude(self, X: Array | None = None) -> bool:
+        return all(term.has_amplitude(X) for term in self.terms)
 
     def additive_terms(self) -> tuple[Kernel, ...]:
         return self.terms
@@ -173,7 +180,8 @@ class Product(Kernel):
         return sum(factor.feature_degree() for factor in self.factors)
 
     def feature_count(self, columns: int) -> float:
-        return math.prod(factor.feature_count(columns) for factor in self.factors)
+        counts = [factor.feature_count(columns) for factor in self.factors]
+        return math.inf if math.inf in counts else min(math.prod(counts), _COUNTLESS)
 
     def features(self, X: Array) -> Features:
         def times(left: Features, right: Features) -> Features:
@@ -184,6 +192,8 @@ class Product(Kernel):
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Constants go last, to make up whatever size the other factors leave.
         factors, size = list(self.factors), 1.0
+        if guess.rng is not None and sum(any(k.multimodal for k in f.nested_kernels()) for f in factors) > 1:
+            guess = guess._replace(beats=guess.rng.random() < 2 / 3)
         for index in np.argsort([isinstance(factor, Constant) for factor in factors], kind="stable"):
             factors[index], own_size = factors[index].start(guess._replace(variance=guess.variance / size))
             size *= own_size
@@ -197,7 +207,7 @@ class Power(Kernel):
     """k(x, z)^exponent for a positive integer, written with `**`."""
 
     kernel: Kernel
-    exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent"))
+    exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent", MOST_EXPONENT))
 
     closed_form: ClassVar[bool] = True
 

@@ -14,15 +14,20 @@ from jax.typing import DTypeLike
 
 from kernax import kernels  # The operators return subclasses, which are looked up when they run.
 from kernax.arrays import Array, xp
+from kernax.checks import require_at_most
 from kernax.engine import on_host
 from kernax.kernels import matrices
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Tile
-from kernax.parameters import Parametrised, replace, show
-from kernax.precision import full_precision
+from kernax.parameters import DECLARED, Parametrised, parameters, replace, show
+from kernax.precision import broadcasting, full_precision
 
 # Entries of the (rows, columns, d) intermediate that a kernel written on two points may hold at once.
 _PAIRWISE_ENTRIES = 1 << 22
+
+# Limits on a kernel's nesting and its parts, which keep well within Python's stack and a few seconds of tracing.
+_MOST_LEVELS = 50
+MOST_PARTS = 1000
 
 # Each tile of a kernel with no closed form is a call to XLA.
 _COMPILED_COST = 14.0
@@ -49,6 +54,14 @@ class Kernel(Parametrised):
     # Whether the likelihood has many optima in this kernel's parameters, so that `tune` should screen more starts.
     multimodal: ClassVar[bool] = False
 
+    def __check_init__(self) -> None:
+        level, depth, parts = self.child_kernels(), 1, 1
+        while level:
+            require_at_most(depth := depth + 1, _MOST_LEVELS, "The depth of a kernel's nesting")
+            require_at_most(parts := parts + len(level), MOST_PARTS, "The number of a kernel's parts")
+            level = tuple(child for kernel in level for child in kernel.child_kernels())
+
+    @broadcasting
     def evaluate(self, x: Array, z: Array) -> Array:
         """k(x, z) for two points of shape (d,), in JAX operations. A subclass defines this or `block`."""
         if type(self).block is Kernel.block:
@@ -98,6 +111,18 @@ class Kernel(Parametrised):
             return self
         return self.map_children(Kernel.runnable) if self.closed_form else kernels.Compiled(self)
 
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> "Kernel":
+        """This kernel with any code of the user's held to what it now computes, for rows of these types."""
+        if not self.closed_form:
+            return kernels.PinnedOwn.of(self, columns, dtypes)
+        return self if self.is_closed() else self.map_children(lambda child: child.pinned(columns, dtypes))
+
+    def own_formula(self, row: Array) -> Array:
+        """The least work, on a row (1, d), that runs the code which a subclass defines."""
+        if type(self).block is Kernel.block:
+            return self.evaluate(row[0], row[0])
+        return self.block(row, row, row.dtype)
+
     def is_closed(self) -> bool:
         """Whether it and all its parts have a `closed_form`."""
         return self.closed_form and all(map(Kernel.is_closed, self.child_kernels()))
@@ -108,13 +133,13 @@ class Kernel(Parametrised):
 
     def child_kernels(self) -> tuple["Kernel", ...]:
         """The kernels that this one is made of. One with a `closed_form` must name them."""
-        return () if self.closed_form else tuple(filter(_is_kernel, jax.tree.leaves(vars(self), is_leaf=_is_kernel)))
+        return () if self.closed_form else tuple(filter(is_kernel, jax.tree.leaves(vars(self), is_leaf=is_kernel)))
 
     def map_children(self, function: Callable[["Kernel"], "Kernel"]) -> Self:
         """This kernel, with `function` applied to each of its children."""
         if not self.child_kernels():
             return self
-        mapped = jax.tree.map(lambda part: function(part) if _is_kernel(part) else part, vars(self), is_leaf=_is_kernel)
+        mapped = jax.tree.map(lambda part: function(part) if is_kernel(part) else part, vars(self), is_leaf=is_kernel)
         return replace(self, **mapped)
 
     def nested_kernels(self) -> Iterator["Kernel"]:
@@ -127,10 +152,27 @@ class Kernel(Parametrised):
         """The terms that add up to this kernel."""
         return (self,)
 
-    def has_amplitude(self) -> bool:
-        """Whether tuning can set the kernel's size."""
+    def has_amplitude(self, X: Array | None = None) -> bool:
+        """Whether tuning can set the kernel's size. Rows X let it try the parameters that declare no role."""
         own = any(field.metadata.get("role") == "amplitude" for field in dataclasses.fields(self))
-        return own or any(child.has_amplitude() for child in self.child_kernels())
+        if own or any(child.has_amplitude(X) for child in self.child_kernels()):
+            return True
+        return (
+            X is not None
+            and not self.closed_form
+            and any(self._scales_by(index, X) for index in range(len(parameters(self))))
+        )
+
+    def _scales_by(self, index: int, X: Array) -> bool:
+        """Whether doubling one leaf multiplies the kernel by a number."""
+        if parameters(self)[index].domain not in DECLARED:
+            return False
+        leaves, structure = jax.tree.flatten(self)
+        leaves[index] = 2 * leaves[index]
+        before, after = (np.asarray(kernel.diag(X)) for kernel in (self, jax.tree.unflatten(structure, leaves)))
+        return not np.allclose(after, before, atol=0) and np.allclose(
+            after * before.sum(), before * after.sum(), atol=0
+        )
 
     def with_repeated_columns(self, source: np.ndarray) -> Self:
         """The kernel for inputs whose column i stands for column source[i]. The original columns come first."""
@@ -198,7 +240,8 @@ class Kernel(Parametrised):
         return self.formula()
 
 
-def _is_kernel(part: Any) -> bool:
+def is_kernel(part: Any) -> bool:
+    """For `is_leaf`, to stop a walk over a pytree at its kernels."""
     return isinstance(part, Kernel)
 
 
@@ -210,12 +253,13 @@ def scalar(kernel: Kernel, name: str, dtype: DTypeLike) -> Array:
     return value.reshape(())
 
 
-def positive_integer(name: str) -> Callable[[Any], int]:
+def positive_integer(name: str, most: int = 1 << 31) -> Callable[[Any], int]:
     """A field converter for a whole number of at least 1."""
 
     def convert(value: Any) -> int:
         if value < 1 or value != int(value):
             raise ValueError(f"{name} must be a positive integer, got {value}.")
+        require_at_most(value, most, name)
         return int(value)
 
     return convert

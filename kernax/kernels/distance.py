@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from kernax.arrays import Array, dot, materialised, stop_gradient, transforming, xp
 from kernax.linalg.slopes import Sums
+from kernax.precision import broadcasting
 
 # Columns whose differences are fused into one pass over the tile.
 _FUSED_COLUMNS = 16
@@ -153,6 +154,7 @@ _differentiable = jax.custom_jvp(_squared_distance, nondiff_argnums=(3, 4))
 
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
+@broadcasting
 def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Written as matrix products, whose transposes pull a cotangent back without an (n, m, d) intermediate.
     X, Z, weights = primals

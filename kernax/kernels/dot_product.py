@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot, xp
-from kernax.kernels.algebra import power, power_feature_count, power_features
+from kernax.kernels.algebra import MOST_EXPONENT, power, power_feature_count, power_features
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Tile
@@ -58,6 +58,10 @@ class Linear(Kernel):
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         square = _typical_square(guess)
+        if guess.fine:
+            return replace(self, offset=np.where(self.offset > 0, square, 0.0)), float(
+                np.sum(guess.X.var(axis=0))
+            ) or 1.0
         offset = np.where(self.offset > 0, square * guess.factor(0.01, 3), 0.0)
         return replace(self, offset=offset), square + offset.item()
 
@@ -70,7 +74,7 @@ class Polynomial(Kernel):
         array([[9.]])
     """
 
-    degree: int = eqx.field(default=3, static=True, converter=positive_integer("Polynomial: degree"))
+    degree: int = eqx.field(default=3, static=True, converter=positive_integer("Polynomial: degree", MOST_EXPONENT))
     scale: Declared = positive(1.0)
     offset: Declared = nonnegative(1.0)
 
@@ -90,7 +94,7 @@ class Polynomial(Kernel):
         slope = self.degree * power(base, self.degree - 1)
         return Tile(power(base, self.degree), [Slope(slope * products), Slope(slope)])
 
-    def has_amplitude(self) -> bool:
+    def has_amplitude(self, X: Array | None = None) -> bool:
         return True
 
     def feature_count(self, columns: int) -> float:
@@ -102,5 +106,10 @@ class Polynomial(Kernel):
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         half = guess.variance ** (1 / self.degree) / 2
+        # Far from 0, the top power must give the curvature within the data, and the lower ones cancel the rest.
+        if guess.fine:
+            scale = 2 * half / (float(np.sum(guess.X.var(axis=0))) or 1.0)
+            offset = np.where(self.offset > 0, scale * _typical_square(guess), 0.0)
+            return replace(self, scale=np.full_like(self.scale, scale), offset=offset), guess.variance
         scale = np.full_like(self.scale, half / _typical_square(guess) * guess.factor(0.1, 2))
         return replace(self, scale=scale, offset=np.where(self.offset > 0, half, 0.0)), guess.variance

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Frequencies tried per column, at most.
-_MOST_FREQUENCIES = 2048
+from kernax.kernels.spectrum import Spectrum
+
+# Standard errors by which neighbours along a column must be correlated for it to count.
+_SIGNIFICANT = 4
 
 
 class Guess(NamedTuple):
@@ -16,12 +18,22 @@ class Guess(NamedTuple):
         y: (n,), one output with its mean removed.
         variance: The share of y's variance that this kernel should explain.
         rng: None for the single best guess; otherwise each call should draw different values.
+        rows: How many rows these are a sample of.
+        spectra: Those computed so far, if they are to be kept.
+        used: The frequencies that other parts of the kernel have taken.
+        fine: Whether the best guess should be for the finest or faintest structure that the data shows.
+        beats: Whether waves multiply, so that peaks lie at the sums and differences of their frequencies.
     """
 
     X: np.ndarray
     y: np.ndarray
     variance: float
     rng: np.random.Generator | None
+    rows: int = 0
+    spectra: dict | None = None
+    used: list | None = None
+    fine: bool = False
+    beats: bool = False
 
     def factor(self, low: float, high: float) -> float:
         """1 for the best guess; otherwise a log-uniform draw from [low, high]."""
@@ -34,30 +46,50 @@ class Guess(NamedTuple):
             spread = np.full(shape, np.sqrt(np.mean(spread**2)))
         return np.where(spread > 0, spread, 1.0)
 
-    def spectrum(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """Frequencies in cycles per unit, and the power of the detrended y at each, along one column."""
-        x = self.X[:, column] - self.X[:, column].mean()
-        distinct = np.unique(x)
-        if len(distinct) < 4:
-            return 1 / (4 * self.spread(self.X.shape[1:])[[column]]), np.ones(1)
-        span = np.ptp(x)
-        # Four frequencies per resolvable step, up to the Nyquist frequency of the typical gap.
-        count = int(np.clip(2 * span / np.median(np.diff(distinct)), 8, _MOST_FREQUENCIES))
-        detrended = self.y - np.polynomial.Polynomial.fit(x, self.y, 1)(x)
-        bins = 32 * count
-        binned = np.bincount(np.rint((x - x.min()) / (4 * span) * bins).astype(int), detrended, bins)
-        return np.arange(2, count) / (4 * span), np.abs(np.fft.rfft(binned)[2:count]) ** 2
+    def lengthscale(self, typical: np.ndarray) -> np.ndarray:
+        """A lengthscale near `typical`, which is one number or one per column. It varies down to the rows' spacing."""
+        columns = self.X.shape[1]
+        if not self.fine:
+            return typical * self.factor(min(0.3, 3 * len(self.X) ** (-1 / columns)), 4)
+        found = np.array([self._correlation_length(column) for column in range(columns)])
+        return np.minimum(typical, found if np.shape(typical) == found.shape else found.min())
+
+    def _correlation_length(self, column: int) -> float:
+        """The distance along a column at which y's correlation halves, or infinity if it shows none."""
+        order = np.argsort(self.X[:, column])
+        x, y = self.X[order, column], self.y[order]
+        if (nearest := y[1:] @ y[:-1]) > _SIGNIFICANT * np.linalg.norm(y[1:] * y[:-1]):
+            for lag in 2 ** np.arange(1, len(y).bit_length() - 2):
+                if y[lag:] @ y[:-lag] < nearest / 2:
+                    return float(np.median(x[lag:] - x[:-lag])) or np.inf
+        return np.inf
+
+    def spectrum(self, column: int) -> Spectrum:
+        """The spectrum of y along one column."""
+        known = {} if self.spectra is None else self.spectra
+        if (key := hash((self.X[:, column].tobytes(), self.y.tobytes()))) not in known:
+            known[key] = Spectrum(self.X[:, column], self.y, max(self.rows, len(self.y)))
+        return known[key]
 
     def period(self, column: int) -> float:
-        """The period of the strongest peak of the spectrum; otherwise of a drawn peak, or one beyond the data."""
-        frequencies, power = self.spectrum(column)
-        if self.rng is not None and self.rng.random() < 0.25:
-            return self.factor(0.25, 2) / frequencies[0]
-        bordered = np.pad(power, 1)
-        peaks = np.flatnonzero((power >= bordered[:-2]) & (power >= bordered[2:]))
-        peaks = peaks[np.argsort(-power[peaks])]
-        rank = 0 if self.rng is None else min(self.rng.geometric(0.4), len(peaks)) - 1
-        return float(1 / frequencies[peaks[rank]])
+        """The likeliest period that no other part has taken; otherwise a drawn one, or one beyond the data."""
+        if self.rng is not None and self.rng.random() < 0.2:
+            return self.factor(0.5, 4) * (float(np.ptp(self.X[:, column])) or 1.0)
+        frequency = self._one_of(self.spectrum(column).fundamentals)
+        return (1 if self.rng is None else self.rng.choice([1, 1, 1, 1, 2, 3])) / frequency
+
+    def _one_of(self, frequencies: np.ndarray) -> float:
+        used = [] if self.used is None else self.used
+        free = [frequency for frequency in frequencies if frequency not in used] or frequencies
+        if self.rng is None:
+            used.append(free[0])
+        elif not self.beats:
+            used.append(free[(self.rng.geometric(0.25) - 1) % len(free)])
+        else:
+            a, b = frequencies[(self.rng.geometric(0.3, 2) - 1) % len(frequencies)]
+            related = [abs(a - other) for other in used] or [(a + b) / 2, abs(a - b) / 2, abs(a - b)]
+            used.append(self.rng.choice([a, *related]) or a)
+        return float(used[-1])
 
     def waves(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Frequencies (count, d) and shares of y's variance (count,) of waves, each the strongest in what is left.
@@ -71,7 +103,8 @@ class Guess(NamedTuple):
             candidates = self._replace(y=rest)._likely_waves()
             bases = [self._wave_basis(candidate) for candidate in candidates]
             explained = [np.sum((basis @ np.linalg.lstsq(basis, rest)[0]) ** 2) for basis in bases]
-            best = int(np.argmax(explained))
+            # A factor of a product need explain nothing alone.
+            best = int(np.argmax(explained[self.beats :])) + self.beats
             frequencies[index], shares[index] = candidates[best], explained[best] / total
             taken = np.hstack([taken, bases[best]])
             rest = rest - taken @ np.linalg.lstsq(taken, rest)[0]
@@ -80,12 +113,12 @@ class Guess(NamedTuple):
     def _likely_waves(self) -> list[np.ndarray]:
         """Frequencies (d,) of a trend, of a wave along each column, and of products of waves along two or three."""
         columns = range(self.X.shape[1])
-        waves = [np.zeros(len(columns)), *np.diag([1 / self.period(column) for column in columns])]
+        waves = [np.zeros(len(columns)), *np.diag([self._one_of(self.spectrum(column).tones) for column in columns])]
         if len(columns) > 1:
             # A product of waves averages out along any one column, but its square shows each at twice its frequency.
             squared = self._replace(y=self.y**2)
-            halves = np.array([0.5 / squared.period(column) for column in columns])
-            rank = np.argsort(np.argsort([-squared.spectrum(column)[1].max() for column in columns]))
+            halves = np.array([squared._one_of(squared.spectrum(column).tones) / 2 for column in columns])
+            rank = np.argsort(np.argsort([-squared.spectrum(column).power.max() for column in columns]))
             waves += [np.where(rank < count, halves, 0) for count in (2, 3)]
         return waves
 

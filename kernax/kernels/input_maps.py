@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from kernax.arrays import Array
+from kernax import kernels
+from kernax.arrays import Array, xp
 from kernax.kernels.algebra import Power, Product, Sum, bracketed
 from kernax.kernels.base import Features, Kernel
 from kernax.kernels.guess import Guess
@@ -37,6 +37,9 @@ class Mapped(Kernel):
 
     def features(self, X: Array) -> Features:
         return self.kernel.features(self.transform(X))
+
+    def has_amplitude(self, X: Array | None = None) -> bool:
+        return self.kernel.has_amplitude(X if X is None or self.kernel.is_closed() else np.asarray(self.transform(X)))
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         kernel, size = self.kernel.start(guess._replace(X=np.asarray(self.transform(guess.X))))
@@ -74,6 +77,9 @@ class OnColumns(Mapped):
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         return self.kernel.linearised(self.transform(X), self.transform(Z), dtype)
 
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
+        return replace(self, kernel=self.kernel.pinned(len(self.columns), dtypes))
+
     def host_cost(self, columns: int) -> float:
         return self.kernel.host_cost(len(self.columns))
 
@@ -97,6 +103,11 @@ class OnColumns(Mapped):
 
     def formula(self) -> str:
         return f"{bracketed(self.kernel, Sum, Product, Power)}.on({list(self.columns)})"
+
+
+def with_floats_as(tree: Any, dtype: DTypeLike) -> Any:
+    """Networks are usually made in float32; their weights follow the inputs."""
+    return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, tree)
 
 
 class After(Mapped):
@@ -124,14 +135,16 @@ class After(Mapped):
         """The input map, with its current weights."""
         return eqx.combine(self.fn, jax.tree.unflatten(self.rest[1], self.rest[0]))
 
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
+        return kernels.PinnedAfter.of(self, columns, dtypes)
+
     def transform(self, X: Array) -> Array:
-        # Networks are usually made in float32; their weights follow the inputs.
-        function = jax.tree.map(lambda a: jnp.asarray(a, X.dtype) if eqx.is_inexact_array(a) else a, self.function)
+        function = with_floats_as(self.function, X.dtype)
         with full_precision():
             return jax.vmap(function)(X).reshape(len(X), -1).astype(X.dtype)
 
     def feature_count(self, columns: int) -> float:
-        mapped = jax.eval_shape(After.transform, self, jax.ShapeDtypeStruct((1, columns), widest()))
+        mapped = jax.eval_shape(lambda X: self.transform(X), jax.ShapeDtypeStruct((1, columns), widest()))
         return self.kernel.feature_count(mapped.shape[1])
 
     def with_repeated_columns(self, source: np.ndarray) -> Self:

@@ -8,26 +8,16 @@ import jax.numpy as jnp
 from kernax.arrays import Array, transforming
 from kernax.checks import as_inputs, as_targets, column_names, require_finite_result, require_same_columns
 from kernax.device import require_memory
-from kernax.engine import SMALL_ROWS, engine, host_available, on_host, program, resident
+from kernax.engine import engine, host_available, host_computes, on_host, program, resident
 from kernax.linalg.cross import cross_matrix, multiply, symmetric_matrix
 from kernax.linalg.slopes import Blocks
 from kernax.linalg.tiles import map_rows, pad_rows, padded_size
 from kernax.precision import deliver, entry_point, widest
 
-# The most kernel values, each of an RBF's cost, that the host computes for one call. XLA computes them four times as
-# fast once compiled, and so takes over sooner for a large fit, which is made to be used many times.
-_MOST_HOST_VALUES, _MOST_HOST_VALUES_IF_LARGE = 1 << 24, 1 << 15
-
 _cross_matrix = program(cross_matrix, static_argnums=3)
 _symmetric_matrix = program(symmetric_matrix, static_argnums=2)
 _multiply = program(multiply, static_argnums=4)
 _diagonal = program(lambda kernel, X: kernel.runnable().diagonal(X, X.dtype))
-
-
-def host_computes(kernel: Blocks, rows: int, X: Array) -> bool:
-    """Whether the host would have the kernel between so many rows and X well before XLA had compiled it."""
-    most = _MOST_HOST_VALUES if len(X) <= SMALL_ROWS else _MOST_HOST_VALUES_IF_LARGE
-    return host_available() and rows * len(X) * kernel.host_cost(X.shape[1]) <= most
 
 
 def _dtype(*inputs: Array) -> Any:
@@ -47,6 +37,7 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
     X = as_inputs(X)
     other = X if Z is None else as_inputs(Z, "Z", X.shape[1])
     dtype = _dtype(X, other)
+    kernel = kernel.pinned(X.shape[1], (dtype,))
     job = f"A {len(X):,} × {len(other):,} kernel matrix"
     require_memory(2 * len(X) * len(other) * dtype.itemsize, job, "Use kernel.matvec, which never stores it.")
     with engine(host_computes(kernel, len(X), other)):
@@ -62,6 +53,7 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
 def diagonal(kernel: Blocks, X: Any) -> Array:
     """k(x, x) for each row."""
     X = as_inputs(X)
+    kernel = kernel.pinned(X.shape[1], (_dtype(X),))
     with engine(host_available()):
         return deliver(require_finite_result(map_rows(partial(_diagonal, kernel), X, _dtype(X)), "The diagonal"))
 
@@ -74,7 +66,7 @@ def matvec(kernel: Blocks, X: Any, Z: Any, V: Any, tile_dtype: Any) -> Array:
     Z = as_inputs(Z, "Z", X.shape[1])
     V = as_targets(V, len(Z), "V", "Z")
     dtype = _dtype(X, Z, V)
-    tile_dtype = jnp.dtype(tile_dtype or dtype)
+    kernel, tile_dtype = kernel.pinned(X.shape[1], (dtype,)), jnp.dtype(tile_dtype or dtype)
     with engine(host_computes(kernel, len(X), Z)):
         columns = laid_out(Z, dtype)
         vectors = resident(pad_rows(V.reshape(len(V), -1).astype(dtype), len(columns)))

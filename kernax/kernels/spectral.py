@@ -9,13 +9,15 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot
-from kernax.kernels.base import Kernel, positive_integer
+from kernax.kernels.base import MOST_PARTS, Kernel, positive_integer
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
 from kernax.parameters import Declared, nonnegative, positive, replace
 
 # Columns that are fused into one pass over a tile. More would only lengthen compilation.
 _FUSED = 4
+
+_MOST_COLUMNS = 10_000
 
 
 class SpectralMixture(Kernel):
@@ -53,8 +55,10 @@ class SpectralMixture(Kernel):
     ):
         given = [_as_array(value) for value in (weight, frequency, lengthscale)]
         lengths = [len(value) for value in given if value is not None and value.ndim]
-        count = positive_integer("SpectralMixture: components")([*lengths, 3][0] if components is None else components)
-        ones = np.ones((count,) if columns is None else (count, positive_integer("SpectralMixture: columns")(columns)))
+        count = [*lengths, 3][0] if components is None else components
+        count = positive_integer("SpectralMixture: components", MOST_PARTS)(count)
+        width = () if columns is None else (positive_integer("SpectralMixture: columns", _MOST_COLUMNS)(columns),)
+        ones = np.ones((count, *width))
         defaults = np.full(count, 1 / count), np.cumsum(ones, axis=0) / count, ones
         self.weight, self.frequency, self.lengthscale = (
             default if value is None else value if value.ndim else value * np.ones_like(default)
@@ -66,6 +70,9 @@ class SpectralMixture(Kernel):
                 f"SpectralMixture: with {count} components, weight must have shape ({count},), and frequency and "
                 f"lengthscale ({count},) or ({count}, columns). Got {shapes[0]}, {shapes[1]} and {shapes[2]}."
             )
+
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
+        return self if type(self) is SpectralMixture else super().pinned(columns, dtypes)
 
     def _per_column(self, X: Array) -> tuple[Array, Array]:
         """The frequencies and the lengthscales, each (Q, 1) or (Q, d)."""

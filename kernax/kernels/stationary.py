@@ -14,6 +14,7 @@ from kernax.kernels.distance import column_sum, difference_sums, square_sums, sq
 from kernax.kernels.guess import Guess
 from kernax.linalg.slopes import Slope, Sums, Tile
 from kernax.parameters import Declared, positive, replace
+from kernax.precision import broadcasting
 
 # The host's time for the differences along one column, where an RBF's is 1.
 COLUMN_COST = 0.3
@@ -66,6 +67,9 @@ class Radial(Kernel):
         """k, ∂k/∂r², and its derivative in each further parameter, for a kernel with a `closed_form`."""
         raise NotImplementedError
 
+    def own_formula(self, row: Array) -> Array:
+        return self.profile(row) if type(self).block is Radial.block else super().own_formula(row)
+
     def _r2(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return squared_distance(X, Z, per_column(self, "lengthscale", X) ** -2, dtype, self.smooth)
 
@@ -94,12 +98,7 @@ class Radial(Kernel):
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Typical pairs of rows are then about one lengthscale apart.
         typical = guess.spread(self.lengthscale.shape) * np.sqrt(guess.X.shape[1])
-        return replace(self, lengthscale=typical * _variety(guess)), 1.0
-
-
-def _variety(guess: Guess) -> float:
-    """A factor on a typical lengthscale, down to the spacing of the rows."""
-    return guess.factor(min(0.3, 3 * len(guess.X) ** (-1 / guess.X.shape[1])), 4)
+        return replace(self, lengthscale=guess.lengthscale(typical)), 1.0
 
 
 class RBF(Radial):
@@ -164,6 +163,7 @@ _smooth_matern = jax.custom_jvp(lambda r2, nu: _matern(r2, nu)[0], nondiff_argnu
 
 
 @_smooth_matern.defjvp
+@broadcasting
 def _smooth_matern_jvp(nu: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The slope in r² is finite at 0, which the chain rule through the root would lose.
     return _smooth_matern(primals[0], nu), _matern(primals[0], nu)[1] * tangents[0]
@@ -228,7 +228,7 @@ class Laplacian(Kernel):
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         typical = 2 * guess.spread(self.lengthscale.shape) * guess.X.shape[1]
-        return replace(self, lengthscale=typical * _variety(guess)), 1.0
+        return replace(self, lengthscale=guess.lengthscale(typical)), 1.0
 
 
 class Periodic(Kernel):
@@ -284,7 +284,9 @@ class Periodic(Kernel):
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         periods = [guess.period(column) for column in range(min(self.period.size, guess.X.shape[1]))]
-        lengthscale = np.full_like(self.lengthscale, np.sqrt(guess.X.shape[1]) * guess.factor(0.5, 3))
+        lengthscale = np.full_like(
+            self.lengthscale, np.sqrt(guess.X.shape[1]) * (3 if guess.fine else guess.factor(0.5, 3))
+        )
         return replace(self, lengthscale=lengthscale, period=np.resize(periods, self.period.shape)), 1.0
 
 

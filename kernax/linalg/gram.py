@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, dot, xp
+from kernax.arrays import Array, dot, safe_sqrt, xp
 from kernax.engine import on_host
 from kernax.linalg import cholesky
 from kernax.linalg.lapack import divide, upper_root
 from kernax.linalg.tiles import padded_size, tile_size, tiles_of
+from kernax.precision import broadcasting, full_precision
 
 # Strips are unrolled, so there are few. With s of them a product does (s + 1) / 2s of the full work.
 _STRIP_HEIGHT = 256
@@ -61,8 +62,21 @@ def _inverse_root(matrix: Array) -> Array:
 
 
 @_inverse_root.defjvp
+@broadcasting
 def _inverse_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # d(L⁻¹) = −X L⁻¹, where X is lower triangular and X + Xᵀ = L⁻¹ dA L⁻ᵀ.
     inverse = _inverse_root(*primals)
     change = dot(dot(inverse, (tangents[0] + tangents[0].T) / 2), inverse.T)
     return inverse, -dot(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2, inverse)
+
+
+def weighted_triangle(columns: Array, weight: Array) -> Array:
+    """R (m, m), where RᵀR is the weighted Gram matrix of (n, m) columns, whose condition number it does not square."""
+    short = max(columns.shape[1] - len(columns), 0)
+    return join_triangles(columns * safe_sqrt(weight)[:, None], xp.zeros((short, columns.shape[1]), columns.dtype))
+
+
+def join_triangles(upper: Array, lower: Array) -> Array:
+    """The R of two blocks, one above the other."""
+    with full_precision():
+        return xp.linalg.qr(xp.vstack([upper, lower]), mode="r")

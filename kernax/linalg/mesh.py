@@ -19,6 +19,11 @@ def mesh_field() -> Any:
     return eqx.field(default=None, static=True, converter=_as_row)
 
 
+def without_mesh(owner: Any) -> dict[str, Any]:
+    """The state to pickle, for an object that may have a `mesh`. Devices belong to one process."""
+    return {name: None if name == "mesh" else value for name, value in vars(owner).items()}
+
+
 def _as_row(mesh: Any) -> Mesh | None:
     if mesh is None:
         return None

@@ -1,5 +1,6 @@
 """Drawing from a normal distribution whose covariance may be singular."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.arrays import Array, dot
+from kernax.device import require_memory
+from kernax.precision import broadcasting
+
+# Arrays of the size of the result that are alive at once.
+_COPIES = 5
+
+
+def require_room_for_draws(shape: tuple[int, ...], rows: int) -> None:
+    """Refuse draws of shape (*shape, rows) that make no sense or would not fit."""
+    if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
+        raise ValueError(f"count must be a positive integer, got {shape[0]!r}.")
+    needed = _COPIES * 8 * math.prod(map(float, shape)) * rows
+    require_memory(needed, f"Drawing {shape[0]:,} functions at {rows:,} rows", "Draw fewer at a time.")
 
 
 def draw_normal(key: Any, covariance: Array, shape: tuple[int, ...]) -> Array:
     """Draws of shape (*shape, m) with mean 0 and the given (m, m) covariance. `key` is a JAX key or an integer."""
-    if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
-        raise ValueError(f"count must be a positive integer, got {shape[0]!r}.")
+    require_room_for_draws(shape, len(covariance))
     return _draw(jax.random.key(key) if isinstance(key, int | np.integer) else key, covariance, shape)
 
 
@@ -35,6 +48,7 @@ def _times_root(noise: Array, covariance: Array) -> Array:
 
 
 @_times_root.defjvp
+@broadcasting
 def _times_root_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # In the eigenbasis, d(C^½)[i, j] = dC[i, j] / (√λᵢ + √λⱼ).
     (noise, covariance), (d_noise, d_covariance) = primals, tangents

@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.arrays import Array, transforming, xp
+from kernax.arrays import Array, dot, transforming, xp
 from kernax.engine import engine
+from kernax.kernels.base import Kernel
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import deliver, entry_point, to_numpy
@@ -18,6 +19,7 @@ from kernax.solvers.base import Job
 from kernax.solvers.dual.factor import Factoriser
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
+from kernax.solvers.weights import with_slopes_at_zero
 
 T = TypeVar("T")
 
@@ -35,14 +37,21 @@ class Expansion(NamedTuple):
     gradient: Array
     curvature: Array
 
+    def with_scale(self, scale: Array, slopes: Array, bends: Array, coupling: Array) -> "Expansion":
+        """Extended to `scale`, from the loss's `slopes` and `bends` (t,) in the logarithm of each output's.
+
+        Each output has its share of the mixed derivatives `coupling` (p,), as it has of the bends.
+        """
+        chain = (xp.eye(len(slopes)) if scale.size > 1 else xp.ones((len(slopes), 1))) / scale
+        mixed = coupling[:, None] * dot(bends, chain) / xp.where(bends.sum() > 0, bends.sum(), 1)
+        curvature = xp.vstack([xp.hstack([self.curvature, mixed]), xp.hstack([mixed.T, dot(chain.T * bends, chain)])])
+        return Expansion(self.value, xp.append(self.gradient, dot(slopes, chain)), curvature)
+
 
 def expanded_parameters(model: Ridge) -> list[Parameter]:
-    """The leaves that an `Expansion` covers, in its order: the kernel's declared ones, then λ."""
-    return [
-        leaf
-        for leaf in parameters({"kernel": model.kernel, "lam": model.lam})
-        if leaf.domain in DECLARED or leaf.path == "lam"
-    ]
+    """The leaves that an `Expansion` covers, in its order: the kernel's declared ones, then λ and `scale`."""
+    leaves = parameters({"kernel": model.kernel, "lam": model.lam, "scale": model.scale})
+    return [leaf for leaf in leaves if leaf.domain in DECLARED or leaf.path in ("lam", "scale")]
 
 
 _compiled = eqx.filter_jit(lambda method, loss, model: method(loss, model))
@@ -56,11 +65,18 @@ class Loss(Module):
 
     job: ClassVar[Job]
 
+    # Whether the curvature of its expansion can be trusted to tell a minimum.
+    has_sure_curvature: ClassVar[bool] = False
+
+    # Whether it is continuous as a weight falls to 0. One that counts its rows is not.
+    continuous_in_weights: ClassVar[bool] = False
+
     @classmethod
     def of(cls, model: Ridge, data: Data, *fields: Any) -> Self:
         """The loss on these observed rows, by the model's solver: a direct one if it has the choice."""
         plan, problem = model.plan(data, cls.job)
         solver = min(plan, key=lambda solver: solver.iterates)
+        data = with_slopes_at_zero(data, model.lam) if cls.continuous_in_weights else data
         return cls(solver, solver.lay_out(replace(problem, data=data), cls.job), *fields)
 
     def for_xla(self, rows: int = 0) -> Self:
@@ -80,8 +96,8 @@ class Loss(Module):
 
     @property
     def expands(self) -> bool:
-        """Whether `expand` is available."""
-        return False
+        """Whether `expand` is available. It does not follow the cap on heavy rows."""
+        return self.solver.factors_kernel and self.problem.heavy is None
 
     def expand(self, model: Ridge) -> Expansion:
         """The loss and its derivatives in closed form."""
@@ -91,10 +107,15 @@ class Loss(Module):
         """The solver and the problem at this model's parameters."""
         # A solver that the model names may hold parameters of its own, such as centres.
         own = len({jax.tree.structure(solver) for solver in (model.solver, self.solver)}) == 1
-        data = model.working(self.problem.data)
-        return model.solver if own else self.solver, replace(
-            self.problem, kernel=model.kernel, lam=xp.asarray(model.lam), data=data
-        )
+        data, lam = model.working(self.problem.data), xp.asarray(model.lam)
+        problem = replace(self.problem, kernel=self.kernel_at(model), lam=lam, data=data)
+        return model.solver if own else self.solver, problem.capped()
+
+    def kernel_at(self, model: Ridge) -> Kernel:
+        """The pinned kernel, with this model's parameters."""
+        if model.kernel.is_closed():
+            return model.kernel
+        return jax.tree.unflatten(jax.tree.structure(self.problem.kernel), jax.tree.leaves(model.kernel))
 
     def factoriser_at(self, model: Ridge) -> tuple[Factoriser, Problem]:
         """`at`, for a loss that `expands`."""
@@ -138,6 +159,11 @@ class Objective(Module):
         """Whether the loss depends on the size of the error bars."""
         return self.is_likelihood or getattr(self, "score", None) == "log_density"
 
+    @property
+    def pairs_copies(self) -> bool:
+        """Whether a row may be predicted from a copy of itself, and nothing that the user gave prevents it."""
+        return self.takes_subsets
+
     def check_arguments(self, model: Any, X: Any) -> None:
         """Raise if the user's arguments do not suit this objective."""
         if not isinstance(model, Ridge):
@@ -177,6 +203,6 @@ class Objective(Module):
         if not transforming() and not xp.isfinite(value):
             raise SolverError(
                 f"{type(self).__name__} is not finite at lam={model.lam}: K + λI is singular or indefinite to working "
-                "precision, or a fold leaves too few rows to fit the mean. Raise lam, or check the kernel."
+                "precision, or a fold leaves too few rows to fit the mean. Raise lam, check the kernel, or use float64."
             )
         return value

@@ -41,11 +41,13 @@ def generalise(held_out: HeldOut, weight: Array) -> HeldOut:
 class GeneralisedLoss(CrossValidationLoss):
     """`GCV` bound to data."""
 
+    continuous_in_weights: ClassVar[bool] = False
+
     def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
-        return generalise(super().held_out(model), model.working(self.scored).weight)
+        return generalise(super().held_out(model), self.at(model)[1].data.weight)
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
-        (plain, derivatives), weight = super().linearised(model), model.working(self.scored).weight
+        (plain, derivatives), weight = super().linearised(model), self.at(model)[1].data.weight
         ratio = (general := generalise(plain, weight)).variance / plain.variance
 
         def chained(slopes: HeldOut, mixture: Array) -> tuple[Array, Array]:
@@ -113,6 +115,10 @@ class KFold(Objective):
     @property
     def _is_splitter(self) -> bool:
         return hasattr(self.k, "split") and not isinstance(self.k, str | bytes)
+
+    @property
+    def pairs_copies(self) -> bool:
+        return self.groups is None and not self._is_splitter
 
     def __check_init__(self) -> None:
         if not (self.k is None or self._is_splitter or (isinstance(self.k, int | np.integer) and self.k >= 2)):

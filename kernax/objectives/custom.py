@@ -12,6 +12,7 @@ from kernax.model import Ridge
 from kernax.objectives.base import Loss, Objective
 from kernax.parameters import replace
 from kernax.precision import full_precision, widest
+from kernax.snapshots import Snapshot
 from kernax.solvers.base import Job
 from kernax.solvers.rows import Data
 
@@ -22,6 +23,7 @@ class CustomLoss(Loss):
     function: Callable
     arguments: tuple[Array, Array]
     options: dict[str, Array]
+    snapshot: Snapshot = eqx.field(static=True)
 
     job: ClassVar[Job] = "evidence"
 
@@ -31,6 +33,10 @@ class CustomLoss(Loss):
         if value.shape != ():
             raise ValueError(f"objective must return a scalar, got shape {value.shape}.")
         return value
+
+    @property
+    def expands(self) -> bool:
+        return False
 
     def calibrated_scale(self, model: Ridge) -> Array:
         # A function that ignores `scale` scores predictions only, and the most likely scale is set in its place.
@@ -56,4 +62,7 @@ class Custom(Objective):
         X, y, weight = (array.astype(widest()) for array in (data.X, data.y, data.weight))
         arguments = X[:, 0] if self.flat_inputs else X, y.reshape(len(y), *output_shape)
         options = {"sample_weight": weight} if self.weighted else {}
-        return CustomLoss.of(model, data, self.function, arguments, options).for_xla()
+        snapshot = Snapshot(
+            self.function, lambda *given: self.function(*given[:3], **given[3]), model, *arguments, options
+        )
+        return CustomLoss.of(model, data, self.function, arguments, options, snapshot).for_xla()

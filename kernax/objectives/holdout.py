@@ -17,6 +17,7 @@ from kernax.precision import to_numpy
 from kernax.solvers.base import HeldOut, Job
 from kernax.solvers.dual.validation import Derivatives, linearise_holdout
 from kernax.solvers.rows import Data
+from kernax.solvers.weights import with_slopes_at_zero
 
 
 class HoldoutLoss(ValidationLoss):
@@ -79,6 +80,10 @@ class Holdout(Objective):
         self.validation = Data(*(array.copy() for array in to_numpy(validation)))
         self.column_names, self.score = column_names(X_val), score
 
+    @property
+    def pairs_copies(self) -> bool:
+        return False
+
     def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> "Holdout":
         X, y, weight = function(self.validation, self.column_names)
         return Holdout(X, y, weight, self.score)
@@ -95,4 +100,4 @@ class Holdout(Objective):
         if self.validation.y.shape[1] != data.y.shape[1]:
             raise ValueError(f"y_val has {self.validation.y.shape[1]} outputs, but y has {data.y.shape[1]}.")
         scorer = Scorer.of(self.score, self.validation, self.output_shape)
-        return HoldoutLoss.of(model, data, scorer, self.validation.padded())
+        return HoldoutLoss.of(model, data, scorer, with_slopes_at_zero(self.validation, np.ones(())).padded())

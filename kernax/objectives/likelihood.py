@@ -22,20 +22,24 @@ class LikelihoodLoss(Loss):
     """`MarginalLikelihood` bound to data."""
 
     job: ClassVar[Job] = "evidence"
+    has_sure_curvature: ClassVar[bool] = True
 
     def __call__(self, model: Ridge) -> Array:
         solver, problem = self.at(model)
         return self._total(model, solver.evidence(problem))
 
-    @property
-    def expands(self) -> bool:
-        return self.solver.factors_kernel
-
     def expand(self, model: Ridge) -> Expansion:
         halves = xp.full(self.problem.data.y.shape[1], 0.5, self.problem.dtype)
         slopes = Evidence(halves / model.scale.astype(halves.dtype), halves.sum())
-        terms, gradient, curvature = expand_evidence(*self.factoriser_at(model), slopes)
-        return Expansion(self._total(model, terms), gradient, curvature)
+        terms, gradient, curvature, coupling = expand_evidence(*self.factoriser_at(model), slopes)
+        misfit, rows = terms.quadratic * slopes.quadratic, xp.sum(self.problem.data.weight > 0)
+        expansion = Expansion(self._total(model, terms), gradient, curvature)
+        return expansion.with_scale(model.scale, rows / 2 - misfit, misfit, coupling)
+
+    def coefficients(self, model: Ridge) -> Array:
+        """α, (N, t): what the model leaves unexplained."""
+        solver, problem = self.at(model)
+        return solver.fit(problem).posterior.coefficients()
 
     @property
     def has_natural_units(self) -> bool:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -12,7 +12,8 @@ from kernax.arrays import Array, concrete, dot, xp
 from kernax.model import Ridge
 from kernax.objectives.base import Expansion, Loss
 from kernax.parameters import Module
-from kernax.precision import full_precision, to_numpy
+from kernax.precision import full_precision, to_numpy, widest
+from kernax.snapshots import Snapshot
 from kernax.solvers.base import HeldOut
 from kernax.solvers.dual.evidence import strongest
 from kernax.solvers.dual.validation import Derivatives
@@ -40,6 +41,7 @@ class Scorer(Module):
     score: Score = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
     weighted: bool = eqx.field(static=True)
+    snapshot: Snapshot | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def of(score: Score, data: Data, output_shape: tuple[int, ...]) -> "Scorer":
@@ -47,7 +49,8 @@ class Scorer(Module):
             # Leaving the row count out lets one compiled program serve every n of a padded size.
             return Scorer(score, (), False)
         equal = (weight := concrete(data.weight)) is not None and np.ptp(weight) == 0
-        return Scorer(score, (len(data.y), *output_shape), not equal)
+        blank = np.zeros((len(data.y), *output_shape), widest())
+        return Scorer(score, blank.shape, not equal, Snapshot(score, score, blank, blank))
 
     @property
     def has_variance(self) -> bool:
@@ -89,6 +92,8 @@ class ValidationLoss(Loss):
 
     scorer: Scorer
 
+    continuous_in_weights: ClassVar[bool] = True
+
     @property
     def scored(self) -> Data:
         """The rows that are scored."""
@@ -109,10 +114,6 @@ class ValidationLoss(Loss):
     def __call__(self, model: Ridge) -> Array:
         held_out = self.held_out(model, self.scorer.has_variance)
         return self.scorer(self.scored, held_out.residual, self._variances(model, held_out))
-
-    @property
-    def expands(self) -> bool:
-        return self.solver.factors_kernel
 
     def expand(self, model: Ridge) -> Expansion:
         """The curvature is Gauss-Newton's, JᵀWJ, for the Jacobian J of the residuals and the score's weights W."""
@@ -135,7 +136,9 @@ class ValidationLoss(Loss):
         along = xp.nan_to_num(dot(mixed, stiffness * J) / dot(mixed, stiffness[:, 0] * mixed))
         J = J - xp.outer(mixed, along)
         curvature = dot(J.T, stiffness * J) + xp.outer(along, along) * self.scorer.has_variance / 2
-        return Expansion(value, gradient, curvature)
+        bends = share.sum(axis=0) * self.scorer.has_variance / 2
+        slopes = bends - xp.sum(share * residual**2 / variance, axis=0) / 2 if self.scorer.has_variance else bends
+        return Expansion(value, gradient, curvature).with_scale(model.scale, slopes, bends, -along / 2)
 
     def calibrated_scale(self, model: Ridge) -> Array:
         residual, variance, unexplained = self.held_out(model)

@@ -3,13 +3,13 @@
 import json
 import os
 import shutil
-import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 from xxhash import xxh3_128
 
 from kernax.arrays import transforming
@@ -40,6 +40,7 @@ def save(obj: Any, path: str | os.PathLike, custom: Any = None) -> None:
             It is needed only where two of them, such as two lambdas, have the same name.
 
     Example:
+        >>> import tempfile
         >>> import kernax as kx
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     kx.save(2.0 * kx.RBF(3.0), f"{folder}/kernel.safetensors")
@@ -92,16 +93,20 @@ def checksum(arrays: dict[str, np.ndarray]) -> str:
 def _write(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: the folder {path.parent} does not exist.")
-    # A rename is atomic only within one file system, so the draft lies beside its target.
-    with tempfile.TemporaryDirectory(prefix=".kernax-", dir=path.parent) as folder:
-        draft, blank = Path(folder, "draft"), Path(folder, "blank")
-        save_file(arrays, draft, metadata)
-        with draft.open("r+b") as file:
+    if path.exists() and not path.is_file():
+        raise OSError(f"Cannot save to {path}: it exists, and is not an ordinary file.")
+    # A rename is atomic only within one file system. Made beside its target, the draft also gets the folder's rights.
+    draft = path.with_name(f".kernax-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(safetensors.numpy.save(arrays, metadata))
+            file.flush()
             os.fsync(file.fileno())
-        # The permissions are the old file's, or else those of any new file.
-        blank.touch()
-        shutil.copymode(path if path.is_file() else blank, draft)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> tuple[dict[str, np.ndarray], str]:

@@ -44,6 +44,7 @@ class Record(NamedTuple):
     def read(self, value: Any) -> dict[str, Any]:
         """The fields of a live object."""
         if not self.is_open:
+            value = getattr(value, "_portable", lambda: value)()
             return {name: operator.attrgetter(path)(value) for name, path in self.paths().items()}
         # What is computed on demand is saved, so that a later rule cannot change it.
         getattr(value, "_settle", lambda: None)()

@@ -12,7 +12,9 @@ import numpy as np
 from kernax.arrays import Array, transforming, xp
 from kernax.device import require_memory
 from kernax.kernels import Kernel
-from kernax.parameters import Module, Struct
+from kernax.kernels.base import is_kernel
+from kernax.linalg.mesh import without_mesh
+from kernax.parameters import Module, Struct, replace
 from kernax.solvers.problem import Problem
 
 Job = Literal["fit", "evidence", "held_out"]
@@ -121,6 +123,10 @@ class Posterior(Struct):
     def coefficients(self) -> Array:
         """The dual coefficients α, (n, t)."""
 
+    def map_kernel(self, function: Callable[[Kernel], Kernel]) -> "Posterior":
+        """This posterior, with `function` applied to its kernel."""
+        return jax.tree.map(lambda part: function(part) if is_kernel(part) else part, self, is_leaf=is_kernel)
+
     def trimmed(self, rows: int) -> "Posterior":
         """Without the padding of a fit to `rows` rows."""
         return self
@@ -175,6 +181,15 @@ class Solver(Module):
 
     # Whether it factors the n × n system, which limits how small λ can be and gives derivatives in closed form.
     factors_kernel: ClassVar[bool] = False
+
+    # Whether its arithmetic is in the model's dtype, and not only its results.
+    rounds_to_dtype: ClassVar[bool] = True
+
+    __getstate__ = without_mesh
+
+    def __deepcopy__(self, memo: dict) -> "Solver":
+        # Unlike a pickle, a copy keeps the mesh. scikit-learn's `clone` makes one.
+        return replace(self)
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         """m, for a solver whose work is n·m²; infinite for one that works with the n × n system."""

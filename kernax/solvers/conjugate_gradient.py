@@ -24,7 +24,7 @@ from kernax.solvers.dual.budget import Budget
 from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.dual.evidence import unweighted
 from kernax.solvers.dual.factor import Factoriser, relative_norm
-from kernax.solvers.dual.iterative import IterativeFactor, estimated_evidence, implicit, trend_excess, widened
+from kernax.solvers.dual.iterative import IterativeFactor, estimated_evidence, implicit, trend_goal, widened
 from kernax.solvers.dual.posterior import DualPosterior
 from kernax.solvers.problem import Problem
 
@@ -36,7 +36,8 @@ class ConjugateGradient(Factoriser):
     """Solve the exact model by preconditioned conjugate gradients: n² operations a step, in as little as O(n) memory.
 
     It stops when ‖(K + λI)α − y‖ ≤ tol · ‖y‖ for the residual recomputed in float64, and when each variance is within
-    tol times itself. If it cannot get there it raises `SolverError`, or under a transform gives NaN. Gradients come
+    tol times itself. Neither y's level nor a few wild rows count towards that ‖y‖.
+    If it cannot get there it raises `SolverError`, or under a transform gives NaN. Gradients come
     from further solves, to the same tolerance.
 
     `MarginalLikelihood` is an estimate here: its log-determinant and that term's gradient are averages over random
@@ -143,7 +144,7 @@ def _prepare(system: System, rank: int, mesh: Mesh | None) -> tuple:
 def _right_hand_sides(problem: Problem, tol: float) -> tuple[System, Array, Goal]:
     system, Y, H = scaled(problem)
     Y, H = (array.astype(widened(system).dtype) for array in (Y, H))
-    return system, jnp.hstack([Y, H]), Goal(trend_excess, tol, Y, H)
+    return system, jnp.hstack([Y, H]), trend_goal(tol, widened(system), Y, H)
 
 
 @jax.jit
@@ -151,7 +152,7 @@ def _conclude(
     solver: ConjugateGradient, problem: Problem, factor: IterativeFactor, state: Progress
 ) -> tuple[DualPosterior, Report]:
     system, R, goal = _right_hand_sides(problem, solver.tol)
-    _, Y, H = goal.args
+    Y, H = goal.args[1:3]
     fitted = detrend(Y, H, implicit(system, factor, R, state.solution))
     residual = state.residual[:, : Y.shape[1]] - dot(state.residual[:, Y.shape[1] :], fitted.beta)
     ok = state.checked <= 1

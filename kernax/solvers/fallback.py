@@ -12,6 +12,9 @@ from kernax.precision import to_numpy
 from kernax.solvers.base import Solution, Solver, SolverError
 from kernax.solvers.problem import Problem
 
+# A float32 variance errs by about 1e-6 of k(x, x), which must stay small beside the noise.
+LEAST_SINGLE_LAM = 2e-4
+
 
 def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
     """The first fit that succeeds: by each solver in turn, and then with jitter. A traced fit has only one attempt."""
@@ -31,7 +34,8 @@ def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
             if not transforming() and not report.ok:
                 raise SolverError(solver.failure(problem))
         except SolverError as error:
-            failure = error
+            # The factor, and the frames that hold it, must be gone before the next solver allocates.
+            failure, cache = error.with_traceback(None), None
             notes.append(f"{type(solver).__name__} {'did not converge' if solver.iterates else 'failed its checks'}.")
             continue
         if solver.iterates and len(plan) > 1:
@@ -46,3 +50,17 @@ def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
         return Solution(posterior if posed.on_host else posterior.trimmed(len(problem.data.X)), cache, report)
     assert failure is not None
     raise failure
+
+
+def solve_if_resolved(plan: tuple[Solver, ...], problem: Problem) -> Solution | None:
+    """`solve`, or None for a concrete float32 problem whose rounding would swamp λ, and with it the variances."""
+    if problem.dtype != np.float32 or transforming() or not plan[0].rounds_to_dtype:
+        return solve(plan, problem)
+    sample = problem.data.subset(slice(None, None, -(-len(problem.data.X) // 1024)))
+    if problem.lam < LEAST_SINGLE_LAM * np.max(np.asarray(problem.kernel.diag(sample.X)) * sample.weight):
+        return None
+    try:
+        solution = solve(plan[:1], problem)
+    except SolverError:
+        return None
+    return None if solution.report.jitter > 0 else solution

@@ -15,7 +15,7 @@ from kernax.checks import as_inputs
 from kernax.device import on_cpu
 from kernax.kernels import Kernel
 from kernax.linalg.cross import symmetric_matrix
-from kernax.linalg.mesh import device_count, mesh_field
+from kernax.linalg.mesh import device_count, mesh_field, without_mesh
 from kernax.linalg.tiles import padded_size
 from kernax.parameters import Declared, replace, show
 from kernax.precision import widest
@@ -73,6 +73,8 @@ class NystromPosterior(FeaturePosterior):
     observations: Data | None = None
     mesh: Mesh | None = mesh_field()
 
+    __getstate__ = without_mesh
+
     def variance(self, cache: tuple[Array, Array], Z: Array) -> Array:
         return super().variance(cache[0], Z) + self.design.whitened(cache[1], Z)[1]
 
@@ -84,7 +86,7 @@ class NystromPosterior(FeaturePosterior):
     def build_cache(self) -> tuple[Array, Array]:
         if self.observations is not None and self.lam is not None:
             problem = Problem(self.design.kernel, self.lam, self.design.trend, self.observations, np.dtype(self.dtype))
-            return solve((_DirectNystrom(self.design.centers, self.mesh),), problem).cache
+            return solve(_DirectNystrom(self.design.centers, self.mesh).plan(problem, "fit"), problem).cache
         if self.spread is None:
             raise ValueError(
                 "This fit has no variances: it was made with Nystrom(variances=False). Fit again without it."

@@ -2,12 +2,13 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from kernax.arrays import Array, concrete, dot, stop_gradient, transforming, xp
 from kernax.device import on_cpu
 from kernax.engine import engine, program
 from kernax.kernels import Kernel
+from kernax.linalg.gram import join_triangles
 from kernax.parameters import replace
 from kernax.precision import to_numpy, widest
 from kernax.solvers.base import Job, Report, Solution, Solver, nan_unless, residual_limit
@@ -26,7 +27,6 @@ from kernax.solvers.features.equations import (
 from kernax.solvers.features.kernel_features import (
     PlainBasis,
     has_host_features,
-    join_triangles,
     plain_basis,
     triangle,
     vanishing,
@@ -83,6 +83,8 @@ class Primal(FeatureSolver):
         >>> kx.Ridge(kx.Linear(), lam=0.0, solver=kx.Primal()).fit([1.0, 2.0], [3.0, 6.0]).weights.round(6)
         array([3.])
     """
+
+    rounds_to_dtype: ClassVar[bool] = False
 
     def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         if math.isinf(problem.kernel.feature_count(problem.data.X.shape[1])):

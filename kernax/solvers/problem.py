@@ -5,17 +5,20 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
+from kernax.arrays import Array, dot, stop_gradient, transforming, xp
 from kernax.device import on_cpu
 from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
-from kernax.linalg.lapack import eigh
-from kernax.linalg.tiles import padded_size
-from kernax.parameters import Struct
-from kernax.precision import widest
+from kernax.linalg.gram import join_triangles, weighted_triangle
+from kernax.linalg.tiles import map_rows, padded_size
+from kernax.parameters import Struct, replace
+from kernax.precision import full_precision, widest
 from kernax.solvers.rows import Data, Pass
 
 MEANS = ("zero", "constant", "linear")
+
+# A direction of X is real if it varies by this many times the rounding of its columns.
+_RANK_MARGIN = 4
 
 
 class Trend(Struct):
@@ -45,10 +48,10 @@ class Trend(Struct):
         offset = data.y[heaviest].astype(widest())
         if kind == "constant":
             return Trend(kind, offset)
-        centre = data.X[heaviest].astype(widest())
+        origin = data.X[heaviest].astype(widest())
         size = min(padded_size(len(data.X)), 4096 if on_cpu() else 65536)
         with engine(host_available()):
-            return Trend(kind, offset, *_whiten(centre, Pass(_moments, size).over(data, centre)[0]))
+            return Trend(kind, offset, *_whiten(origin, Pass(_triangle, size, join_triangles).over(data, origin)[0]))
 
     def basis(self, X: Array, dtype: Any) -> Array:
         """H(X), of shape (n, q)."""
@@ -58,27 +61,30 @@ class Trend(Struct):
         return xp.hstack([constant, dot(X - self.centre, self.whitening).astype(dtype)])
 
 
-def _moments(origin: Array, chunk: Data) -> tuple[Array, None]:
-    columns = xp.column_stack([xp.ones_like(chunk.weight), chunk.X - origin])
-    return dot(columns.T * chunk.weight, columns), None
+def _triangle(origin: Array, chunk: Data) -> tuple[Array, None]:
+    return weighted_triangle(xp.column_stack([xp.ones_like(chunk.weight), chunk.X - origin]), chunk.weight), None
 
 
 @program
-def _whiten(origin: Array, moments: Array) -> tuple[Array, Array]:
-    shift = moments[0, 1:] / moments[0, 0]
-    covariance = moments[1:, 1:] / moments[0, 0] - shift[:, None] * shift
-    spread = safe_sqrt(xp.diagonal(covariance))
-    inverse_spread = xp.where(spread > 0, 1 / spread, 0)
-    values, vectors = eigh(covariance * xp.outer(inverse_spread, inverse_spread))
-    independent = values > xp.finfo(values.dtype).eps ** 0.75 * values.max()
-    return origin + shift, inverse_spread[:, None] * vectors * xp.where(independent, values**-0.5, 0)
+def _whiten(origin: Array, root: Array) -> tuple[Array, Array]:
+    """The centre and the whitening, from the R of [1, X − origin]. Unlike a covariance, it keeps every digit of X."""
+    centre, deviations = origin + root[0, 1:] / root[0, 0], root[1:, 1:] / xp.abs(root[0, 0])
+    spread = xp.linalg.norm(deviations, axis=0)
+    # A column's entries are rounded in proportion to their size, however little they vary.
+    rounding = _RANK_MARGIN * xp.finfo(root.dtype).eps * (xp.abs(centre) + len(root) * spread)
+    inverse_spread = xp.where(spread > rounding, 1 / spread, 0)
+    with full_precision():
+        _, values, directions = xp.linalg.svd(deviations * inverse_spread)
+    directions = inverse_spread[:, None] * directions.T
+    floor = xp.linalg.norm(rounding[:, None] * directions, axis=0)
+    return centre, directions * xp.where((values > floor) & (floor > 0), 1 / values, 0)
 
 
 class Problem(Struct):
     """Fit y ≈ trend + f, where f has covariance `kernel` and row i has noise variance lam / weight[i].
 
     `dtype` is that of the large arrays. Inputs and parameters stay as wide as JAX allows, so centring loses nothing.
-    `on_host` says which engine the data is laid out for.
+    `on_host` says which engine the data is laid out for. `heavy` is the weight past which `capped` applies, if any.
     """
 
     kernel: Kernel
@@ -87,3 +93,22 @@ class Problem(Struct):
     data: Data
     dtype: np.dtype = eqx.field(static=True)
     on_host: bool = eqx.field(static=True, default=False)
+    heavy: Array | None = None
+
+    def capped(self) -> "Problem":
+        """The problem with no heavy row's noise below rounding, 1e-11 of its k(x, x).
+
+        The other rows could not be resolved beside it, and λ would have to rise for them all.
+        """
+        if self.heavy is None:
+            return self
+        with engine(host_available()):
+            size = map_rows(lambda X: self.kernel.runnable().diagonal(X, X.dtype), self.data.X, widest())
+            most = self.lam / (least_noise(self.dtype) * xp.where(size > 0, size, 1))
+            capped = xp.minimum(self.data.weight, xp.maximum(most, self.heavy))
+        return replace(self, data=self.data._replace(weight=xp.where(self.lam > 0, capped, self.data.weight)))
+
+
+def least_noise(dtype: np.dtype) -> float:
+    """The least noise, as a share of k(x, x), that a solve of this precision resolves."""
+    return float(np.finfo(dtype).eps) ** 0.7

@@ -10,12 +10,14 @@ import numpy as np
 from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.engine import engine
 from kernax.linalg.host_system import system_of
+from kernax.linalg.tiles import pad_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Loss, expanded_parameters
 from kernax.parameters import replace
 from kernax.precision import to_numpy
 from kernax.solvers.cholesky import least_pivot
-from kernax.solvers.rows import Data
+from kernax.solvers.problem import least_noise
+from kernax.solvers.weights import HEAVY_RATIO, light_weight
 from kernax.tuning.space import Space
 
 # A floor below this share of λ does not count in the derivatives.
@@ -37,23 +39,26 @@ class Point(NamedTuple):
 
 
 def _floor(space: Space, loss: Loss, least: float) -> np.ndarray | None:
-    """The floor of `model_at`, where λ is free to fall and the n × n system is solved."""
+    """The floor (N,) of `model_at`, where λ is free to fall and the n × n system is solved."""
     if space.lam_limits is None or space.lam_limits[0] > 0 or not (loss.solver.factors_kernel or loss.solver.iterates):
         return None
-    dtype, rows = loss.problem.dtype, len(loss.problem.data.X)
-    return np.array(max(float(np.finfo(dtype).eps) ** 0.7, 4 * float(least_pivot(rows, dtype)), least))
+    dtype, weight = loss.problem.dtype, np.asarray(loss.problem.data.weight)
+    # Every row needs a pivot above rounding. The wider margin is not worth raising the noise of far lighter rows.
+    pivot, light = 4 * float(least_pivot(len(weight), dtype)), light_weight(weight)
+    margin = max(least_noise(dtype), least) * np.minimum(weight, HEAVY_RATIO**0.5 * light)
+    return np.maximum(margin, pivot * np.minimum(weight, HEAVY_RATIO * light))
 
 
-def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tuple[Ridge, Any]:
-    """The model with λ raised by `floor` times the largest weighted k(x, x), and the row where that is.
+def model_at(space: Space, loss: Loss, floor: Array | None, vector: Array) -> tuple[Ridge, Any]:
+    """The model with λ raised by the largest `floor` times k(x, x), and the row where that is.
 
     Noise-free data then settles where K + λI can still be factored, instead of running into failed factorisations.
     """
     model = space.model(vector)
     if floor is None:
         return model, None
-    sizes = model.kernel.runnable().diagonal(data.X, model.dtype) * data.weight
-    lam = model.lam + floor * sizes.max()
+    sizes = loss.kernel_at(model).runnable().diagonal(loss.problem.data.X, model.dtype) * floor
+    lam = model.lam + sizes.max()
     # The upper bound holds the value and not the slope, so that a step can leave it.
     lam = xp.minimum(stop_gradient(lam), space.lam_limits[1]) + (lam - stop_gradient(lam))
     return replace(model, lam=xp.asarray(lam)), sizes.argmax()
@@ -62,7 +67,7 @@ def model_at(space: Space, data: Data, floor: Array | None, vector: Array) -> tu
 @eqx.filter_jit
 def _by_jax(space: Space, loss: Loss, floor: Array | None, vector: Array) -> tuple:
     def value(vector: Array) -> tuple[Array, Array]:
-        model = model_at(space, loss.problem.data, floor, vector)[0]
+        model = model_at(space, loss, floor, vector)[0]
         return loss(model), model.lam
 
     return jax.value_and_grad(value, has_aux=True)(vector)
@@ -93,7 +98,7 @@ class Evaluator:
     ):
         self.space, self.tick, self.reference = space, tick, 1.0
         self.anchor: tuple[np.ndarray, float] | None = None
-        self.data, self.floor = loss.problem.data, _floor(space, loss, least_floor)
+        self._as_given, self._floor_as_given = loss, _floor(space, loss, least_floor)
         leaves = expanded_parameters(space.template)
         self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
         # Which of the expansion's entries are free, and which of the vector's are logarithms.
@@ -102,7 +107,8 @@ class Evaluator:
         if not (self.curved and loss.problem.on_host):
             arrays, rest = eqx.partition(loss.for_xla(capacity), eqx.is_array)
             loss = eqx.combine(jax.device_put(arrays), rest)
-        self.loss = loss
+        self.loss, floor = loss, self._floor_as_given
+        self.floor = None if floor is None else pad_rows(floor, len(loss.problem.data.X))
 
     def __call__(self, vector: np.ndarray, rival: float = np.inf) -> Point:
         """The point at a vector. Its derivatives may be left at zero if its value is above a `rival`'s."""
@@ -111,8 +117,13 @@ class Evaluator:
             return point
         return self._point(self._expand if self.curved else self._differentiate, vector)
 
+    def floor_share(self, vector: np.ndarray, model: Ridge) -> float:
+        """The share of the model's λ that the floor has added."""
+        slot = self.space.slot("lam")
+        return 0.0 if slot is None else float(1 - np.exp(vector[slot.start]) / model.lam)
+
     def _value(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
-        model = model_at(self.space, self.data, self.floor, vector)[0]
+        model = model_at(self.space, self._as_given, self._floor_as_given, vector)[0]
         return model, (self.loss.run(type(self.loss).__call__, model), np.zeros_like(vector), None)
 
     def _point(self, evaluate: Callable[[np.ndarray], tuple[Ridge, tuple]], vector: np.ndarray) -> Point:
@@ -137,12 +148,13 @@ class Evaluator:
         return model if self.floor is None else replace(model, lam=lam), (loss, gradient, None)
 
     def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
-        model, row = model_at(self.space, self.data, self.floor, vector)
+        model, row = model_at(self.space, self._as_given, self._floor_as_given, vector)
         loss, gradient, curvature = self.loss.run(type(self.loss).expand, model)
         # How the expansion's parameters change with the vector.
-        chain = np.eye(len(gradient))[:, self._free] * (units := np.exp(vector * self._logarithmic))
-        if self.floor is not None and model.lam > (1 + _NEGLIGIBLE_FLOOR) * units[-1]:
-            X, _, weight = self.data.subset(slice(row, row + 1))
-            alone = system_of(model.kernel, model.lam, X, np.sqrt(weight))
-            chain[-1] += self.floor * alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:-1] @ chain[:-1]
+        chain = np.eye(len(gradient))[:, self._free] * np.exp(vector * self._logarithmic)
+        if self.floor is not None and self.floor_share(vector, model) > _NEGLIGIBLE_FLOOR:
+            X, lam = self._as_given.problem.data.X[row : row + 1], len(gradient) - model.scale.size - 1
+            alone = system_of(self.loss.kernel_at(model), model.lam, X, np.ones(1))
+            slopes = alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:lam]
+            chain[lam] += self.floor[row] * slopes @ chain[:lam]
         return model, (loss, gradient @ chain, dot(chain.T, dot(curvature, chain)))

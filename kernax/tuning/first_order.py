@@ -8,6 +8,7 @@ import optax
 
 from kernax.arrays import Array
 from kernax.precision import full_precision
+from kernax.snapshots import remember
 from kernax.tuning.evaluator import Evaluator, Point, model_at
 from kernax.tuning.newton import Descent
 
@@ -28,9 +29,7 @@ def _update(
 
     def value_fn(named: dict[str, Array]) -> Array:
         vector = space.joined(named)
-        return (bound(model_at(space, bound.problem.data, floor, vector)[0]) + space.penalty(vector) / slope).astype(
-            vector.dtype
-        )
+        return (bound(model_at(space, bound, floor, vector)[0]) + space.penalty(vector) / slope).astype(vector.dtype)
 
     # Line searches, such as L-BFGS's, need these extra arguments; other optimizers ignore them.
     named = space.named(gradient / slope)
@@ -43,6 +42,7 @@ def _update(
 def follow(evaluator: Evaluator, point: Point, tol: float, optimizer: Any) -> Descent:
     """Step until the loss settles. The optimizer sees {path: value}, with logarithms for positive parameters."""
     space = evaluator.space
+    remember(optimizer.update)
     state = eqx.filter_jit(optimizer.init)(space.named(point.vector))
     best, waited = point.value, 0
     while waited < _PATIENCE:

@@ -6,10 +6,10 @@ import numpy as np
 
 from kernax.device import TooLargeError
 from kernax.objectives import Objective
-from kernax.objectives.base import random_rows
 from kernax.solvers.rows import Data
 from kernax.tuning.newton import descend
 from kernax.tuning.noise import retune_lam
+from kernax.tuning.patches import rows_at_every_scale
 from kernax.tuning.search import Search
 
 # A subset's optimum only stands in for the whole's, so its tolerance is wider: the likelihood's, and the others'.
@@ -27,7 +27,8 @@ def search_in_stages(
 ) -> tuple[bool, str]:
     """Search on `limit` random rows, then use all the rows: for every parameter if that is affordable, or for λ."""
     model, likelihood = search.space.template, objective.is_likelihood
-    index = np.sort(random_rows(data, limit, search.rng))
+    objective = objective.with_fixed_folds(np.reshape(data.y, (len(data.y), *output_shape)))
+    index = rows_at_every_scale(data, limit, search.rng)
     solver = model.solver.on_subset(limit)
     search.tol *= _LIKELIHOOD_TOL_FACTOR if likelihood else _SUBSET_TOL_FACTOR
     name = f"{objective.name} on a random {limit:,} rows"

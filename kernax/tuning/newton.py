@@ -1,5 +1,6 @@
 """Trust-region Newton steps inside a box."""
 
+import collections
 from collections.abc import Generator
 
 import numpy as np
@@ -12,12 +13,23 @@ _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
 # How many past steps correct the likelihood's approximate curvature, and how short they must be to be relevant.
 _MEMORY, _LOCAL_STEP = 2, 0.7
 
+# A minimum is tested along the next step and along so many past ones, lengthened by this factor at a time.
+_TRAIL, _STRETCH = 8, 3.0
+
+# A descent may gain this many times what its curvature foretells.
+_OPTIMISM = 3.0
+
+# Points this many nats apart, by the curvature at each, are on their way to one optimum.
+_SAME_OPTIMUM = 2.0
+
 # Yields each accepted point, and returns whether it converged, with the reason in words.
 Descent = Generator[Point, None, tuple[bool, str]]
 
 
-def descend(evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarray | None = None) -> Descent:
-    """Step until less than `tol` nats are left to gain.
+def descend(
+    evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarray | None = None, rival: Point | None = None
+) -> Descent:
+    """Step until less than `tol` nats are left to gain, or until there is no hope of beating a `rival`.
 
     The Hessian is each point's own curvature corrected by recent steps or, without one, BFGS started from `curvature`.
     A step to where the solver fails is rejected like any other that does not help.
@@ -26,7 +38,9 @@ def descend(evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarra
     base = np.eye(len(point.vector)) * np.abs(point.gradient).max() if curvature is None else curvature
     radius, gained = _FIRST_RADIUS, 0.0
     secants: list[tuple[np.ndarray, np.ndarray]] = []
+    trail: collections.deque[np.ndarray] = collections.deque(maxlen=_TRAIL)
     while True:
+        trail.append(point.vector)
         if point.curvature is not None:
             base, secants = point.curvature, [s for s in secants[-_MEMORY:] if np.abs(s[0]).max() < _LOCAL_STEP]
         hessian = _corrected(base, secants)
@@ -38,7 +52,17 @@ def descend(evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarra
 
         step, expected = propose(radius)
         if expected <= 0 or (max(expected, gained / 10) < tol and propose(max(radius, 1.0))[1] < tol):
-            return True, "The loss is at a minimum."
+            ways = () if evaluator.loss.has_sure_curvature else (step, (point.vector - trail[0]) / _STRETCH**2)
+            if not (further := next(filter(None, (_search_beyond(evaluator, point, way, tol) for way in ways)), None)):
+                return True, "The loss is at a minimum."
+            secants.append((further.vector - point.vector, further.gradient - point.gradient))
+            gained, point = point.value - further.value, further
+            yield point
+            continue
+        if rival is not None and point.value > rival.value:
+            hope = _OPTIMISM * (1 + max(gained, propose(_LARGEST_RADIUS)[1]))
+            if same_optimum(point, rival) or (point.curvature is not None and point.value - hope > rival.value):
+                return False, "Another start leads further."
         trial = evaluator(np.clip(point.vector + step, lower, upper))
         gain, length = point.value - trial.value, np.abs(step).max()
         if gain < 0.25 * expected:
@@ -57,6 +81,24 @@ def descend(evaluator: Evaluator, point: Point, tol: float, curvature: np.ndarra
             if np.isfinite(gain):
                 return True, "No step improves the loss beyond its rounding."
             return False, "The loss still falls, but towards parameters where K + λI cannot be factored."
+
+
+def _search_beyond(evaluator: Evaluator, point: Point, step: np.ndarray, tol: float) -> Point | None:
+    """A clearly better point along `step`. On a shoulder or in a valley, Gauss-Newton's curvature is too high."""
+    best, space = point, evaluator.space
+    while 0 < np.abs(step := _STRETCH * step).max() <= _STRETCH * _FIRST_RADIUS:
+        trial = evaluator(np.clip(point.vector + step, space.lower, space.upper), best.value)
+        if not trial.value < best.value:
+            break
+        best = trial
+    return best if best.value < point.value - tol / 3 else None
+
+
+def same_optimum(first: Point, second: Point) -> bool:
+    """Whether two points lie in one hollow of the loss."""
+    gap = first.vector - second.vector
+    bends = (np.eye(len(gap)) * 100 if point.curvature is None else point.curvature for point in (first, second))
+    return abs(first.value - second.value) < _SAME_OPTIMUM and all(gap @ H @ gap < 2 * _SAME_OPTIMUM for H in bends)
 
 
 def _corrected(hessian: np.ndarray, secants: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

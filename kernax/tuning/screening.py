@@ -1,38 +1,37 @@
-"""Finding a good start: race several on a few rows, then carry the winner up through larger subsets.
+"""Finding good starts: race several on a few rows, then carry the winner up through larger subsets.
 
-The race is always on the likelihood, whose Newton steps are few and cheap. Its winner is only a proposal: the real
-objective decides between it and the user's values.
+Races are always on the likelihood, whose Newton steps are few and cheap. Their winners are only proposals: the real
+objective decides between them and the user's values.
 """
 
 import itertools
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from kernax.device import on_cpu
-from kernax.kernels.guess import Guess
 from kernax.model import Ridge
 from kernax.objectives.likelihood import LikelihoodLoss
-from kernax.parameters import parameters, replace
+from kernax.parameters import replace
 from kernax.solvers import Cholesky
 from kernax.solvers.rows import Data
-from kernax.tuning.evaluator import Evaluator, Point
-from kernax.tuning.newton import descend
+from kernax.tuning.evaluator import Evaluator
+from kernax.tuning.newton import descend, same_optimum
+from kernax.tuning.patches import is_local, nearest_first
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
+from kernax.tuning.starts import Guesser, wave_count
 
-# Rows in the race. Finding a period takes more of them.
-_RACE_ROWS, _MULTIMODAL_RACE_ROWS = 256, 640
-
-# Rows that data-driven values are read from.
-_GUESS_ROWS = 2048
+# Rows in the race on a random subset, and in that on a patch. Finding a period takes more of them.
+RACE_ROWS = 256, 128
+_MULTIMODAL_RACE_ROWS = 384, 256
 
 # Up to this many rows, subsets run in the program compiled for all of them.
 _SHARED_PROGRAM_ROWS = 1024
 
-# Each round of the race: (steps, share of the runners that go on).
-_ROUNDS = ((0, 1 / 2), (4, 1 / 3), (8, 1 / 3), (40, 0))
+# Each round of a race: (steps, share of the runners that go on). Before the first, half are dropped.
+_ROUNDS = ((4, 1 / 3), (8, 1 / 3), (40, 0))
 
 # On so few rows that steps cost next to nothing, every start runs its course.
 _CHEAP_ROWS, _CHEAP_ROUNDS = 128, ((12, 1 / 2), (40, 0))
@@ -40,117 +39,152 @@ _CHEAP_ROWS, _CHEAP_ROUNDS = 128, ((12, 1 / 2), (40, 0))
 # On a subset: the nats left at which to stop, and the width of the pull on logarithms towards the data-driven values.
 _SUBSET_TOL, _ANCHOR_SIGMA = 0.3, 3.0
 
-
 # A subset may look free of noise where the whole is not, so its λ stays above this share of the kernel's size.
 _SUBSET_FLOOR = 1e-6
 
+# A subset cannot rank runners that are within this many nats. At most so many of them are left to all the rows.
+_CLOSE_NATS, _MOST_CLOSE = 3.0, 2
+
+# A winner is varied for at most this many rounds, with so many runners in each.
+_MOST_VARIED_ROUNDS, _VARIED_RUNNERS = 4, 6
+
 
 class Proposal(NamedTuple):
-    """The winner: where it started, where it ended, and the likelihood's curvature there per row."""
+    """A winner: where it started, where it ended, and the likelihood's curvature there per row."""
 
     origin: Ridge
     model: Ridge
     curvature: np.ndarray | None
 
 
-@dataclass
 class _Runner:
-    origin: np.ndarray
-    point: Point
-    evaluator: Evaluator
+    def __init__(self, evaluator: Evaluator, vector: np.ndarray, origin: np.ndarray | None = None):
+        self.origin, self.point = vector if origin is None else origin, evaluator(vector)
+        self.descent = descend(evaluator, self.point, _SUBSET_TOL if evaluator.anchor else _SUBSET_TOL / 10)
 
-    def __post_init__(self) -> None:
-        self.descent = descend(self.evaluator, self.point, _SUBSET_TOL if self.evaluator.anchor else _SUBSET_TOL / 10)
+    @property
+    def value(self) -> float:
+        return self.point.value
 
-    def advance(self, steps: int) -> None:
+    def advance(self, steps: int, others: Iterable["_Runner"] = ()) -> bool:
+        """Take some steps. False if they lead to where one of the `others` is already."""
         for point in itertools.islice(self.descent, steps):
             self.point = point
+            if any(other.value <= self.value and same_optimum(self.point, other.point) for other in others):
+                return False
+        return True
 
 
-def default_starts(space: Space) -> int:
-    """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
-    parts = list(space.template.kernel.nested_kernels())
-    terms = sum(len(part.additive_terms()) - 1 for part in parts)
-    # Frozen periods leave one optimum, unless a kernel has other reasons for many.
-    unexplained = any(part.multimodal and "period" not in {leaf.role for leaf in parameters(part)} for part in parts)
-    free_period = any(leaf.role == "period" and space.slot(leaf.path) for leaf in parameters(space.template))
-    return min(4 + 4 * terms, 12) + (28 if unexplained or free_period else 0)
+class _Course:
+    """The likelihood of the first `count` rows of `data`, on which starts are raced. Random rows are `typical`."""
 
+    def __init__(self, space: Space, data: Data, count: int, centre: np.ndarray, record: Record, typical: bool = True):
+        self.typical, self.lowest = typical, np.inf
+        self.space, self.data, self.count, self.centre, self.record = space, data, count, centre, record
+        rows = len(data.X)
+        loss = LikelihoodLoss.of(replace(space.template, solver=Cholesky()), data.subset(slice(count)))
+        # If it is compiled, it shares the program of all the rows where they are few, or where it is a late stage.
+        capacity = rows if rows <= _SHARED_PROGRAM_ROWS or count > _MULTIMODAL_RACE_ROWS[0] else count
+        floor = _SUBSET_FLOOR * (count < rows)
+        self.evaluator = Evaluator(space, loss, record.tick, least_floor=floor, capacity=capacity)
+        self.evaluator.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
 
-def _guesses(model: Ridge, data: Data, count: int, rng: np.random.Generator, free_scale: bool) -> list[Ridge]:
-    """The best guess from the data, then varied ones. With `free_scale`, `scale` stands in for a missing amplitude."""
-    X, y = (np.asarray(array[:_GUESS_ROWS], float) for array in (data.X, data.y))
-    y = y / np.sqrt(model.scale)
-    centred = y - y.mean(axis=0)
-    signal = float(np.mean((y if model.mean == "zero" else centred) ** 2)) or 1.0
-    noise = 0.1 * (float(np.mean(centred**2)) or signal) * float(np.median(data.weight[:_GUESS_ROWS]))
-    strongest = centred[:, np.argmax(centred.var(axis=0))]
-    models, rescale = [], 1.0
-    for index in range(count):
-        guess = Guess(X, strongest, signal, rng if index else None)
-        kernel, size = model.kernel.start(guess)
-        if free_scale and index == 0:
-            rescale = signal / size
-        lam = np.array(noise / rescale * guess.factor(1e-3, 3))
-        models.append(replace(model, kernel=kernel, lam=lam, scale=np.asarray(model.scale * rescale)))
-    return models
+    def best_of(self, vectors: Iterable[np.ndarray], count: int) -> list[np.ndarray]:
+        """Those with the least loss as they stand."""
+        distinct = {vector.tobytes(): np.clip(vector, self.space.lower, self.space.upper) for vector in vectors}
+        if len(distinct) <= count:
+            return list(distinct.values())
+        return sorted(distinct.values(), key=lambda vector: self.evaluator(vector, -np.inf).value)[:count]
+
+    def race(self, vectors: Iterable[np.ndarray], kept: list[_Runner]) -> list[_Runner]:
+        """The runners that finish, the best first. Those that are `kept` drop out only by meeting a better one."""
+        runners = [*(_Runner(self.evaluator, vector) for vector in vectors), *kept]
+        runners = sorted((runner for runner in runners if np.isfinite(runner.value)), key=lambda runner: runner.value)
+        close = _CLOSE_NATS * (self.count < len(self.data.X))
+        for steps, share in _CHEAP_ROUNDS if len(self.data.X) <= _CHEAP_ROWS else _ROUNDS:
+            going, moved = int(np.ceil(share * len(runners))) or 1, list[_Runner]()
+            for runner in runners:
+                moved += [runner] * runner.advance(steps, moved)
+                self.note(runner)
+            moved.sort(key=lambda runner: runner.value)
+            runners = [
+                runner
+                for place, runner in enumerate(moved)
+                if place < going or runner in kept or runner.value < moved[0].value + close
+            ]
+        return runners
+
+    def vary(self, finishers: list[_Runner], guesser: Guesser, multimodal: bool) -> list[_Runner]:
+        """The finishers, the best first, with those that changing one part of the winner at a time leads to."""
+        for _ in range(_MOST_VARIED_ROUNDS):
+            winner = finishers[0].point
+            vectors = list(guesser.exchanges(winner.vector))
+            if multimodal:
+                residual = np.nan_to_num(
+                    cast(LikelihoodLoss, self.evaluator.loss).run(LikelihoodLoss.coefficients, winner.model)
+                )
+                varied = guesser.variations(winner.vector, self.data.X[: self.count], residual[: self.count])
+                varied = (vector for vector in varied if not same_optimum(winner._replace(vector=vector), winner))
+                vectors += self.best_of(varied, _VARIED_RUNNERS)
+            finishers = self.race(vectors, finishers)
+            if finishers[0].value > winner.value - 1 or not multimodal:
+                break
+        return finishers
+
+    def carry_up(self, winner: _Runner) -> Proposal:
+        """Refine on more and more of the rows."""
+        course, rows = self, len(self.data.X)
+        for size in (rows // 16, rows // 4, rows // 2):
+            if size >= 2 * course.count:
+                larger = _Course(self.space, self.data, size, self.centre, self.record, self.typical)
+                if np.isfinite((runner := _Runner(larger.evaluator, winner.point.vector, winner.origin)).value):
+                    runner.advance(10)
+                    (course := larger).note(winner := runner)
+        curvature = None if winner.point.curvature is None else winner.point.curvature / course.count
+        return Proposal(self.space.model(winner.origin), winner.point.model, curvature)
+
+    def note(self, runner: _Runner) -> None:
+        """Keep the best so far in the record, in case tuning is interrupted."""
+        if self.typical and runner.value < self.lowest:
+            self.lowest, name = runner.value, f"MarginalLikelihood on {self.count:,} rows"
+            self.record.best(runner.point.model, runner.point.loss, name, self.count)
 
 
 def propose(
-    space: Space, data: Data, starts: int, rng: np.random.Generator, record: Record, free_scale: bool
-) -> Proposal | None:
-    """Race the user's values against `starts` data-driven ones, on `data`, whose rows are in random order.
+    space: Space, data: Data, total_rows: int, starts: int, rng: np.random.Generator, record: Record
+) -> list[Proposal]:
+    """Race the user's values against `starts` data-driven ones, on `data`, a sample of `total_rows` in random order.
 
-    Returns None if no start can be evaluated.
+    The likeliest proposal comes first. There are none if no start can be evaluated.
     """
-    rows = len(data.X)
-    guesses = _guesses(space.template, data, starts, rng, free_scale)
-    given = space.template
-    racing = replace(space, template=replace(given, scale=guesses[0].scale))
-    centre = space.vector(guesses[0])
+    rows, multimodal, given = len(data.X), wave_count(space) > 0, space.vector(space.template)
+    count, patch_count = _MULTIMODAL_RACE_ROWS if multimodal or not on_cpu() else RACE_ROWS
+    guesser = Guesser(space, data, total_rows, rng)
+    best, *others = guesser.guesses(starts)
+    course = _Course(space, data, min(count, rows), best, record)
+    own = _Runner(course.evaluator, given)
+    finishers = course.race([best, *course.best_of(others, starts if rows <= _CHEAP_ROWS else starts // 2)], [own])
+    if not finishers:
+        return []
+    finishers = course.vary(finishers, guesser, multimodal)
+    # Near ties go to the user's values, whose terms mean what the user meant.
+    winner = own if own.value < finishers[0].value + 2 * _SUBSET_TOL else finishers[0]
+    close = [runner for runner in finishers if runner.value < winner.value + _CLOSE_NATS and rows > count]
+    rivals = [runner for runner in dict.fromkeys([*close[: _MOST_CLOSE + 1], own]) if runner in finishers]
+    proposals = [course.carry_up(winner)]
+    proposals += [
+        Proposal(space.model(r.origin), r.point.model, None) for r in rivals if not same_optimum(r.point, winner.point)
+    ]
 
-    def on_first(count: int, capacity: int) -> Evaluator:
-        """The likelihood of the first `count` rows. If it is compiled, it shares the program of `capacity` rows."""
-        loss = LikelihoodLoss.of(replace(given, solver=Cholesky()), data.subset(slice(count)))
-        evaluator = Evaluator(racing, loss, record.tick, least_floor=_SUBSET_FLOOR * (count < rows), capacity=capacity)
-        evaluator.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
-        return evaluator
-
-    def note(runner: _Runner, count: int) -> None:
-        model = replace(runner.point.model, scale=given.scale)
-        record.best(model, runner.point.loss, f"MarginalLikelihood on {count:,} rows", count)
-
-    count = min(
-        rows,
-        _MULTIMODAL_RACE_ROWS
-        if any(part.multimodal for part in given.kernel.nested_kernels()) or not on_cpu()
-        else _RACE_ROWS,
-    )
-    evaluator = on_first(count, rows if rows <= _SHARED_PROGRAM_ROWS else count)
-    runners = [_Runner(v, evaluator(v), evaluator) for v in map(space.vector, [given, *guesses])]
-    # The user's values and the best guess are not judged before they have moved.
-    favoured, runners = runners[:2], [runner for runner in runners if np.isfinite(runner.point.value)]
-    if not runners:
-        return None
-    lowest = np.inf
-    for steps, share in _CHEAP_ROUNDS if rows <= _CHEAP_ROWS else _ROUNDS:
-        for runner in runners:
-            runner.advance(steps)
-            if runner.point.value < lowest:
-                lowest = runner.point.value
-                note(runner, count)
-        # Near ties go to the user's values, whose terms mean what the user meant.
-        runners.sort(key=lambda runner: runner.point.value - (runner is favoured[0]) * 2 * _SUBSET_TOL)
-        kept = int(np.ceil(share * len(runners))) or 1
-        runners = runners[:kept] + [r for r in runners[kept:] if steps == 0 and any(r is f for f in favoured)]
-    winner = runners[0]
-    for size in (rows // 16, rows // 4, rows // 2):
-        if size >= 2 * count:
-            evaluator = on_first(size, rows)
-            point = evaluator(winner.point.vector)
-            if np.isfinite(point.value):
-                winner, count = _Runner(winner.origin, point, evaluator), size
-                winner.advance(10)
-                note(winner, count)
-    curvature = None if winner.point.curvature is None else winner.point.curvature / count
-    return Proposal(space.model(winner.origin), winner.point.model, curvature)
+    # A random subset hides whatever is finer than its gaps. A patch of neighbouring rows shows it.
+    if rows > count and is_local(patch_count, data):
+        near = data.subset(nearest_first(data.X, 0))
+        guesser = Guesser(space, near.subset(slice(patch_count)), patch_count, rng)
+        patch = _Course(space, near, patch_count, best, record, typical=False)
+        leader = _Runner(patch.evaluator, space.vector(proposals[0].model))
+        before, (best, *others) = leader.value, guesser.guesses(starts)
+        finishers = patch.race([best, *patch.best_of([given, *others], max(starts // 4, 1))], [leader])
+        # Fitting each parameter to the patch would gain half a nat by chance.
+        if finishers and (winner := patch.vary(finishers, guesser, multimodal)[0]).value < before - len(given) - 2:
+            proposals.append(patch.carry_up(winner))
+    return proposals

@@ -1,6 +1,7 @@
 """Screening and then descent, on rows that fit in one evaluation."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from kernax.solvers import Cholesky, Solver, SolverError
 from kernax.solvers.rows import Data
 from kernax.tuning import screening
 from kernax.tuning.evaluator import Evaluator, Point
-from kernax.tuning.newton import Descent, descend
+from kernax.tuning.newton import Descent, descend, same_optimum
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
+from kernax.tuning.starts import Guesser, default_starts
 
 # Newton's method holds a dense matrix over the parameters. Past this many, and for networks, L-BFGS takes over.
 _MOST_NEWTON_PARAMETERS = 1024
@@ -25,23 +27,41 @@ _MAX_NEWTON_STEPS, _MAX_OPTAX_STEPS = 200, 1000
 # Rows to screen on where the objective is not the exact likelihood, and so needs only a start from it.
 _START_ROWS = 4096
 
+# A further start is followed if it is within this many nats of the best optimum, and this many more for each row.
+_RIVAL_NATS, _RIVAL_SHARE = 10.0, 0.02
+
+# Up to this many rows, the user's values are followed to their end, however poor they look.
+_MOST_UNSCREENED_ROWS = 384
+
+# The share of λ from which its floor counts as having held it up.
+_FLOORED_SHARE = 0.1
+
 
 @dataclass
 class Search:
-    """The options of `tune`. `declared` is `space` without a network's weights or a solver's centres."""
+    """The options of `tune`.
+
+    Attributes:
+        racing: The space for screening: without a network's weights or a solver's centres.
+        rows: All the rows there are.
+        floored: Set by `run`: whether rounding, and not the data, kept λ from falling further.
+    """
 
     space: Space
-    declared: Space
+    racing: Space
+    rows: int
     optimizer: Any
     starts: int | None
     max_steps: int | None
     tol: float
     rng: np.random.Generator
     record: Record
+    floored: bool = False
 
     @property
     def newton(self) -> bool:
-        return self.optimizer is None and len(self.space.lower) == len(self.declared.lower) <= _MOST_NEWTON_PARAMETERS
+        declared = all(self.racing.slot(slot.path) for slot in self.space.slots)
+        return self.optimizer is None and declared and len(self.space.lower) <= _MOST_NEWTON_PARAMETERS
 
     def evaluator(
         self, objective: Objective, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None
@@ -60,69 +80,102 @@ class Search:
         space, record, model = self.space, self.record, self.space.template
         rows = int(np.count_nonzero(data.weight))
         evaluator = self.evaluator(objective, data, output_shape, solver)
-        proposal = self._screen(objective, data, solver or model.solver)
-        candidates = [model]
-        if proposal is not None:
-            candidates.append(proposal.model if self.optimizer is None else proposal.origin)
-        points = _finite_points(evaluator, candidates, name)
-        best = min(points, key=lambda point: point.value)
-        record.steps = [(point.model, point.loss) for point in points[: 1 + (best is not points[0])]]
-        record.best(*record.steps[-1], name, rows)
-
-        curvature = None if proposal is None or proposal.curvature is None else proposal.curvature * rows
-        descent = self._descent(evaluator, best, curvature)
-        steps = (_MAX_NEWTON_STEPS if self.newton else _MAX_OPTAX_STEPS) if self.max_steps is None else self.max_steps
-        outcome = False, f"Stopped at max_steps={steps}."
-        try:
-            for _ in range(steps):
-                point = next(descent)
-                record.steps.append((point.model, point.loss))
-                if point.value < best.value:
-                    best = point
-                    record.best(*record.steps[-1], name, rows)
-        except StopIteration as stop:
-            outcome = stop.value
+        proposals = self._screen(objective, data, solver or model.solver)
+        candidates = [proposal.model if self.optimizer is None else proposal.origin for proposal in proposals]
+        points = _points(evaluator, [model, *candidates], name)
+        first, *others = sorted((point for point in points if np.isfinite(point.value)), key=lambda point: point.value)
+        follow = partial(self._follow, evaluator, points[0], self._curvature(proposals, rows), name, rows)
+        best, outcome = follow(first)
+        # The race has taken the user's values to their end only if it had this objective and all the rows.
+        raced = objective.is_likelihood and rows <= screening.RACE_ROWS[0]
+        for start in others if self.newton and self.max_steps != 0 else ():
+            owed = start is points[0] and rows <= _MOST_UNSCREENED_ROWS and not raced
+            near = start.value < best.value + _RIVAL_NATS + _RIVAL_SHARE * rows
+            if (owed or near) and not same_optimum(start, best):
+                best, outcome = min((best, outcome), follow(start, best, owed), key=lambda end: end[0].value)
+        self.floored = evaluator.floor_share(best.vector, best.model) > _FLOORED_SHARE
         if not objective.judges_scale and np.any(space.scale_limits[0] < space.scale_limits[1]):
-            record.model = space.with_scale(
-                record.model, evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
-            )
+            scale = evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
+            record.model = space.with_scale(record.model, scale)
         return outcome
 
-    def _descent(self, evaluator: Evaluator, point: Point, curvature: np.ndarray | None) -> Descent:
+    def _follow(
+        self,
+        evaluator: Evaluator,
+        given: Point,
+        curvature: np.ndarray | None,
+        name: str,
+        rows: int,
+        start: Point,
+        rival: Point | None = None,
+        to_the_end: bool = False,
+    ) -> tuple[Point, tuple[bool, str]]:
+        """Descend from `start`. The path from the `given` values goes into the record while it leads any `rival`."""
+        steps = [(given.model, given.loss)] * bool(np.isfinite(given.value) and start is not given)
+        best = start if rival is None else evaluator(start.vector)
+        descent = self._descent(evaluator, best, curvature if rival is None else None, None if to_the_end else rival)
+        most = (_MAX_NEWTON_STEPS if self.newton else _MAX_OPTAX_STEPS) if self.max_steps is None else self.max_steps
+        try:
+            for step in range(most + 1):
+                point = next(descent) if step else best
+                steps.append((point.model, point.loss))
+                best = point if point.value < best.value else best
+                if rival is None or best.value < rival.value:
+                    self.record.steps = steps
+                    self.record.best(best.model, best.loss, name, rows)
+        except StopIteration as stop:
+            return best, stop.value
+        return best, (False, f"Stopped at max_steps={most}.")
+
+    def _curvature(self, proposals: list[screening.Proposal], rows: int) -> np.ndarray | None:
+        """The likelihood's at the first proposal, for a loss that has none of its own."""
+        if not proposals or proposals[0].curvature is None:
+            return None
+        free = [bool(self.space.slot(slot.path)) for slot in self.racing.slots for _ in np.ndindex(slot.shape)]
+        return rows * proposals[0].curvature[np.ix_(free, free)]
+
+    def _descent(
+        self, evaluator: Evaluator, point: Point, curvature: np.ndarray | None, rival: Point | None
+    ) -> Descent:
         if not self.space.slots:
             return True, "No parameter is free."
         tol = self.tol * evaluator.loss.tolerance_factor()
         if self.newton:
-            return (yield from descend(evaluator, point, tol, curvature))
+            return (yield from descend(evaluator, point, tol, curvature, rival))
         # Optax takes a quarter of a second to import, and the default path does not need it.
         from kernax.tuning import first_order
 
         return (yield from first_order.follow(evaluator, point, tol, self.optimizer or first_order.DEFAULT))
 
-    def _screen(self, objective: Objective, data: Data, solver: Solver) -> screening.Proposal | None:
-        space, model = self.declared, self.space.template
-        starts = screening.default_starts(space) if self.starts is None else self.starts
-        if starts == 0 or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
-            return None
+    def _screen(self, objective: Objective, data: Data, solver: Solver) -> list[screening.Proposal]:
+        space, model = self.racing, self.space.template
+        starts = default_starts(space) if self.starts is None else self.starts
+        if starts == 0 or not self.space.slots or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
+            return []
         dual = solver.basis_size(model.kernel, data.X.shape[1]) >= len(data.X)
         rows = len(data.X) if dual and objective.is_likelihood else _START_ROWS
         sample = data.subset(random_rows(data, rows, self.rng))
-        return screening.propose(space, sample, starts, self.rng, self.record, not objective.judges_scale)
+        proposals = screening.propose(space, sample, self.rows, starts, self.rng, self.record)
+        if dual or not np.isfinite(model.kernel.feature_count(data.X.shape[1])):
+            return proposals
+        # Features resolve what the races cannot: a kernel that is larger than the noise by more than rounding allows.
+        guesser = Guesser(space, sample, self.rows, self.rng)
+        fine = space.model(guesser.vector(guesser.guess._replace(fine=True)))
+        return [*proposals, screening.Proposal(fine, fine, None)]
 
 
-def _finite_points(evaluator: Evaluator, candidates: list[Ridge], name: str) -> list[Point]:
-    """The candidates at which the loss is finite, all on the scale that the best of them sets."""
+def _points(evaluator: Evaluator, candidates: list[Ridge], name: str) -> list[Point]:
+    """The points at the user's values and at the proposals, all on the scale that the best of them sets."""
     points: list[Point] = []
-    # The last is the likeliest to win, and a loser needs no derivatives.
-    for candidate in reversed(candidates):
-        points.insert(0, evaluator(evaluator.space.vector(candidate), min((p.value for p in points), default=np.inf)))
-    points = [point for point in points if np.isfinite(point.value)]
-    if not points:
+    # The first proposal is the likeliest to win, and a loser needs no derivatives yet.
+    for candidate in (*candidates[1:], candidates[0]):
+        points.append(evaluator(evaluator.space.vector(candidate), min((p.value for p in points), default=np.inf)))
+    if not (finite := [point for point in points if np.isfinite(point.value)]):
         raise SolverError(
             f"{name} or its gradient is not finite at any start. Raise lam or leave it free, and check a kernel of "
             "your own with kernax.testing.check_kernel."
         )
     if not evaluator.loss.has_natural_units:
-        evaluator.reference = abs(min(point.loss for point in points)) or 1.0
+        evaluator.reference = abs(min(point.loss for point in finite)) or 1.0
         points = [evaluator(point.vector) for point in points]
-    return points
+    return [points[-1], *points[:-1]]

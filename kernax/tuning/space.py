@@ -14,6 +14,7 @@ from kernax.arrays import Array, transforming, xp
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import to_numpy
+from kernax.snapshots import Snapshot
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
 _LOG_LIMIT = 340.0
@@ -29,6 +30,10 @@ class Slot(NamedTuple):
     logarithmic: bool
 
     @property
+    def field(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
     def span(self) -> slice:
         return slice(self.start, self.start + math.prod(self.shape))
 
@@ -41,6 +46,7 @@ class Space(Module):
         lower, upper: Bounds on the vector.
         limits: For each slot, its bounds in natural units, which a logarithm would round.
         priors: For each slot, the log densities that apply to it.
+        snapshot: Of the priors, if any is the user's own.
     """
 
     template: Ridge
@@ -50,17 +56,19 @@ class Space(Module):
     priors: tuple[tuple[Callable, ...], ...]
     slots: tuple[Slot, ...] = eqx.field(static=True)
     scale_limits: tuple[Array, Array]
+    snapshot: Snapshot | None = eqx.field(static=True, default=None)
 
     @staticmethod
     def of(
-        model: Ridge, frozen: Iterable[str], bounds: Mapping, priors: Mapping, declared_only: bool = False
+        model: Ridge, frozen: Iterable[str], bounds: Mapping, priors: Mapping, scale: bool, declared_only: bool = False
     ) -> "Space":
-        """The space of `model`'s floating-point leaves, less the frozen ones, exact zeros and `scale`."""
+        """The space of `model`'s floating-point leaves, less frozen ones, exact zeros and, unless asked, `scale`."""
         leaves = parameters(model)
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
         held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")}
         bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
-        free = {leaf.path for leaf in tunable if in_formula(leaf) or not declared_only} - held - {"scale"}
+        free = {leaf.path for leaf in tunable if in_formula(leaf) or not declared_only} - held
+        free -= set() if scale else {"scale"}
         slots: list[Slot] = []
         limits = []
         for index, leaf in enumerate(leaves):
@@ -73,12 +81,15 @@ class Space(Module):
                 slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
         lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
-        if weighed["scale"]:
-            raise ValueError("priors: scale is set from the errors, not tuned, so it takes no prior.")
+        if weighed["scale"] and not scale:
+            raise ValueError("priors: scale is not tuned here, so it takes no prior.")
         scale_limits = _limits(Parameter("scale", model.scale, "positive"), bounded["scale"], True)
         scale_limits = (model.scale, model.scale) if "scale" in held else scale_limits
         densities = tuple(tuple(weighed[slot.path]) for slot in slots)
-        return Space(model, lower, upper, tuple(limits), densities, tuple(slots), scale_limits)
+        space = Space(model, lower, upper, tuple(limits), densities, tuple(slots), scale_limits)
+        if all(getattr(prior, "closed_form", False) for priors in densities for prior in priors):
+            return space
+        return replace(space, snapshot=Snapshot(densities, Space.penalty, space, lower))
 
     def with_scale(self, model: Ridge, per_output: Array) -> Ridge:
         """The model with this scale for each output, pooled if its `scale` is one number. NaN or 0 changes nothing."""

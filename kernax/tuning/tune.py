@@ -1,6 +1,5 @@
 """`tune`: from a model and data to the best model."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -8,21 +7,27 @@ from typing import Any
 import numpy as np
 
 from kernax.arrays import transforming
+from kernax.checks import require_at_most
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.base import random_rows
 from kernax.objectives.custom import Custom
+from kernax.parameters import replace
 from kernax.precision import entry_point, to_numpy
 from kernax.progress import show_progress
 from kernax.solvers.planner import most_tuned_rows
+from kernax.solvers.problem import least_noise
 from kernax.solvers.rows import Data
 from kernax.tuning import large
+from kernax.tuning.repeats import merge_copies
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
 from kernax.tuning.space import Space
 
-# A kernel with no amplitude to tune is taken to be a slip if y's variance over its own lies outside these.
-_PLAUSIBLE_VARIANCE_RATIO = (1e-4, 1e2)
+_MOST_STARTS = 10_000
+
+# Where rounding holds the noise's variance above this share of y's, the model is not to be trusted.
+_MOST_ROUNDING = 1e-4
 
 
 @entry_point
@@ -47,7 +52,8 @@ def tune(
     """Minimise `objective(model, X, y)` over λ and every kernel parameter.
 
     Parameters are named by path, such as `lam` or `kernel.terms.0.lengthscale`; `*` in a pattern matches anything.
-    An exact 0 stays 0. After an objective that scores predictions only, `scale` is set to calibrate error bars.
+    An exact 0 stays 0. `scale` is tuned too where the kernel cannot set its own size. After an objective that scores
+    predictions only, it is set to calibrate error bars.
 
     Args:
         model: Gives the structure, and values that compete with data-driven starts.
@@ -89,6 +95,7 @@ def tune(
     for name, count, least in (("starts", starts, 0), ("max_steps", max_steps, 0), ("max_rows", max_rows, 10)):
         if count is not None and not (isinstance(count, int | np.integer) and count >= least):
             raise ValueError(f"{name} must be an integer of at least {least}, got {count!r}.")
+    require_at_most(starts or 0, _MOST_STARTS, "starts")
     if not tol > 0:
         raise ValueError(f"tol must be positive, got {tol!r}.")
     data, output_shape = to_numpy(Data.checked(X, y, sample_weight))
@@ -99,33 +106,46 @@ def tune(
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
-    space_of = partial(Space.of, model, patterns, bounds or {}, priors or {})
-    space, rng = space_of(), np.random.default_rng(seed)
+    needs_scale = not model.kernel.has_amplitude(np.asarray(data.X[:: -(-len(data.X) // 16)], float))
+    # A user's function may or may not look at `scale`. If it does not, nothing moves it.
+    tunes_scale = needs_scale and (objective.judges_scale or not objective.takes_subsets)
     limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)
+
+    space_of = partial(Space.of, frozen=patterns, bounds=bounds or {}, priors=priors or {})
+    # A kernel with few features cannot follow single rows, and a frozen λ cannot fall.
+    flexible = model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2 and space_of(model, scale=True).slot(
+        "lam"
+    )
+    given, data = data, merge_copies(data) if objective.pairs_copies and flexible else data
+    name = objective.name + ", with copied rows merged" * (data is not given)
+
+    def run(model: Ridge) -> tuple[tuple[bool, str], bool]:
+        spaces = space_of(model, scale=tunes_scale), space_of(model, scale=needs_scale, declared_only=True)
+        search = Search(*spaces, len(data.X), optimizer, starts, max_steps, tol, np.random.default_rng(seed), record)
+        if not objective.takes_subsets or np.count_nonzero(data.weight) <= limit:
+            return search.run(objective, name, data, output_shape), search.floored
+        return large.search_in_stages(search, objective, data, output_shape, int(limit)), search.floored
+
     with show_progress(progress), Record(model) as record:
-        search = Search(space, space_of(declared_only=True), optimizer, starts, max_steps, tol, rng, record)
         try:
-            if not objective.takes_subsets or np.count_nonzero(data.weight) <= limit:
-                outcome = search.run(objective, objective.name, data, output_shape)
-            else:
-                outcome = large.search_in_stages(search, objective, data, output_shape, int(limit))
+            outcome, floored = run(model)
+            if floored and model.dtype == np.float32:
+                outcome, floored = run(replace(record.model, dtype=np.dtype(np.float64), scale=model.scale))
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
-    if objective.judges_scale:
-        _warn_without_amplitude(record.model, data)
+    record.model = replace(record.model, dtype=model.dtype)
+    if floored and _rounding_hides_noise(record.model, data) and objective.is_likelihood:
+        outcome = False, 'The kernel is so large that its rounding hides the noise. Centre X, or use mean="linear".'
     return record.result(*outcome)
 
 
-def _warn_without_amplitude(model: Ridge, data: Data) -> None:
-    if model.kernel.has_amplitude() or np.isfinite(model.kernel.feature_count(data.X.shape[1])):
-        return
-    sample = data.subset(random_rows(data, 128, np.random.default_rng(0)))
-    wanted = np.mean(sample.y.var(axis=0, dtype=float) / model.scale)
-    given = float(model.kernel.diag(sample.X).mean())
-    low, high = _PLAUSIBLE_VARIANCE_RATIO
-    if wanted > 0 and not low * given < wanted < high * given:
-        warnings.warn(
-            f"The kernel's variance is {given:.3g} and y's is {wanted:.3g}, with no amplitude to close the gap, so the "
-            "tuned model is probably poor. Write 1.0 * kernel.",
-            stacklevel=4,
+def _rounding_hides_noise(model: Ridge, data: Data) -> bool:
+    """Whether a λ that is at its floor is far from negligible. It raises if y's level is the cause."""
+    _, y, weight = data.subset(random_rows(data, 4096, np.random.default_rng(0)))
+    variance, level = y.var(axis=0, dtype=float).mean(), np.mean(y.mean(axis=0, dtype=float) ** 2)
+    if model.mean == "zero" and 0 < _MOST_ROUNDING * variance < least_noise(np.dtype(float)) * level:
+        raise ValueError(
+            f"y lies {np.sqrt(level / variance):.2g} standard deviations from 0, and a kernel that large hides the "
+            'noise in its rounding. Use Ridge(..., mean="constant").'
         )
+    return bool(0 < _MOST_ROUNDING * variance < model.lam * model.scale.mean() / np.median(weight))

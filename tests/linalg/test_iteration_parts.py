@@ -12,6 +12,8 @@ from kernax.linalg.tile_cache import cached, product_rows, product_tile_size
 from kernax.linalg.tiles import tile_size
 from tests import oracles, problems
 
+pytestmark = pytest.mark.usefixtures("broadcasting")
+
 X, _, weight = problems.table(256)
 system = System(kx.Matern(0.7), np.array(0.05), X, np.sqrt(weight))
 B = oracles.gram(system.kernel, X) * np.sqrt(np.outer(weight, weight)) + np.diag(np.where(weight > 0, 0.05, 1))

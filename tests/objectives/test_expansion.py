@@ -16,7 +16,7 @@ from kernax.tuning.evaluator import Evaluator
 from kernax.tuning.space import Space
 from tests import oracles, problems
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "broadcasting")
 
 X, Y, WEIGHT = problems.table(220)
 X_VAL, Y_VAL, WEIGHT_VAL = problems.table(30, seed=1)
@@ -40,7 +40,7 @@ def differences(function, model, step=1e-6):
 
 
 def likelihood(model, X, y):
-    matrix = oracles.gram(model.kernel, X) + model.lam * np.eye(len(X))
+    matrix = model.scale * (oracles.gram(model.kernel, X) + model.lam * np.eye(len(X)))
     return (y @ np.linalg.solve(matrix, y) + np.linalg.slogdet(matrix)[1] + len(X) * np.log(2 * np.pi)) / 2
 
 
@@ -105,7 +105,7 @@ def test_a_tables_kernel_has_jaxs_gradient(groups, categorical):
     inputs, objective = np.round(X[:40]), kx.MarginalLikelihood()
     expected = jax.jit(jax.grad(objective))(model, inputs, Y[:40])
     found = expansion(objective, model, inputs, Y[:40], None).gradient
-    assert_allclose(found, np.append(expected.kernel.lengthscale, expected.lam), rtol=1e-8)
+    assert_allclose(found, np.r_[expected.kernel.lengthscale, expected.lam, expected.scale], rtol=1e-8)
 
 
 OBJECTIVES = {
@@ -135,11 +135,11 @@ def test_the_likelihoods_curvature_is_the_average_information(either_engine):
     model, y = problems.table_model(mean="zero", scale=2.0), Y[:, 0]
 
     def matrix(model):
-        return oracles.gram(model.kernel, X) + model.lam * np.eye(len(X))
+        return model.scale * (oracles.gram(model.kernel, X) + model.lam * np.eye(len(X)))
 
     alpha = np.linalg.solve(matrix(model), y)
     U = differences(lambda model: matrix(model) @ alpha, model)
-    expected = U.T @ np.linalg.solve(matrix(model), U) / (2 * model.scale)
+    expected = U.T @ np.linalg.solve(matrix(model), U) / 2
     assert_allclose(expansion(kx.MarginalLikelihood(), model, X, y, None).curvature, expected, rtol=1e-5)
 
 
@@ -167,7 +167,7 @@ def test_curvature_takes_leave_one_out_to_its_minimum_in_few_steps():
 )
 def test_the_floor_on_lam_and_the_priors_are_differentiated(prior):
     model = replace(problems.table_model(), lam=np.array(1e-4))
-    space = Space.of(model, (), {}, {"*.lengthscale": prior})
+    space = Space.of(model, (), {}, {"*.lengthscale": prior}, scale=True)
     loss = kx.MarginalLikelihood().bind(model, *Data.checked(X, Y, WEIGHT))
     evaluator, vector = Evaluator(space, loss, lambda: None, least_floor=1e-3), space.vector(model)
     expected = [oracles.slope(lambda v: evaluator(v).value, vector, unit, 1e-4) for unit in np.eye(len(vector))]

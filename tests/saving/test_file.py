@@ -114,3 +114,29 @@ def test_refuses_bad_paths(path):
         kx.save(path, kx.RBF())
     with pytest.raises(FileNotFoundError, match="does not exist"):
         kx.save(kx.RBF(), path.parent / "absent" / "kernel")
+
+
+def test_a_full_disk_is_an_os_error(path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            kx.save(np.zeros(1 << 20), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert isinstance(kx.load(path), kx.RBF) and list(path.parent.iterdir()) == [path]
+
+
+def test_only_an_ordinary_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not an ordinary file"):
+        kx.save(kx.RBF(), pipe)
+    assert pipe.is_fifo()
+
+
+def test_a_new_file_is_made_in_its_own_folder_with_the_usual_rights(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "mkdir", None)
+    kx.save(kx.RBF(), tmp_path / "kernel")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "kernel").stat().st_mode == (tmp_path / "plain").stat().st_mode

@@ -1,9 +1,12 @@
+import copy
 import os
+import pickle
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -55,3 +58,14 @@ def test_two_processes_match_one_device(tmp_path, nystrom_on_one_device):
     for results in run_workers(tmp_path, [port, "0"], [port, "1"]):
         np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
         np.testing.assert_allclose(results["iterative"], exact, atol=1e-8)
+
+
+@pytest.mark.parametrize("make", [lambda mesh: kx.ConjugateGradient(mesh=mesh), lambda mesh: kx.Nystrom(X[:30], mesh)])
+def test_a_pickle_drops_the_mesh_and_a_copy_keeps_it(make, monkeypatch):
+    monkeypatch.setattr("kernax.solvers.features.iteration._affordable_passes", lambda *_: 100)
+    solver = make(jax.sharding.Mesh(jax.devices(), "devices"))
+    fit = kx.Ridge(kx.RBF(), 0.1, solver=solver).fit(X[:60], y[:60])
+    loaded = pickle.loads(pickle.dumps(fit))
+    assert loaded.model.solver.mesh is None and copy.deepcopy(solver).mesh is not None
+    np.testing.assert_allclose(loaded.predict(Z), fit.predict(Z), rtol=1e-9)
+    np.testing.assert_allclose(loaded.variance(Z), fit.variance(Z), rtol=1e-6)

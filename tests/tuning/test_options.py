@@ -114,14 +114,6 @@ def test_an_upper_bound_on_lam_does_not_stop_noise_free_data_converging():
     assert kx.tune(MODEL, x, np.sin(x), bounds={"lam": (None, 1)}).converged
 
 
-def test_a_missing_amplitude_is_pointed_out(recwarn):
-    kx.tune(MODEL, x, 400 * y)
-    kx.tune(MODEL, x, y, frozen="*.value")
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="amplitude"):
-        kx.tune(kx.Ridge(kx.RBF()), x, 400 * y)
-
-
 def test_a_start_that_cannot_be_factored():
     assert kx.tune(kx.Ridge(1.0 * kx.RBF(50.0), lam=1e-30), x, y).loss < least(likelihood) + 0.01
 

@@ -4,12 +4,10 @@ Factors are never differentiated. The cotangent of B has a closed form, which is
 tile at a time: by JAX for a user's `grad`, and by `System.derivatives` for the tuner.
 """
 
-from typing import Any, NamedTuple
-
-import equinox as eqx
-import jax.numpy as jnp
+from typing import NamedTuple
 
 from kernax.arrays import Array, dot, safe_sqrt, xp
+from kernax.engine import with_reverse_rule
 from kernax.linalg.system import outer_tiles
 from kernax.linalg.tiles import TileFunction, tile_side
 from kernax.solvers.base import Evidence, nan_unless, residual_limit
@@ -59,35 +57,29 @@ def strongest(shares: Array) -> Array:
     return xp.where(xp.arange(len(shares)) == best, safe_sqrt(shares.sum() / shares[best]), 0).astype(shares.dtype)
 
 
-def expand_evidence(solver: Factoriser, problem: Problem, slopes: Evidence) -> tuple[Evidence, Array, Array]:
+def expand_evidence(solver: Factoriser, problem: Problem, slopes: Evidence) -> tuple[Evidence, Array, Array, Array]:
     """The terms, and the gradient and curvature of their sum weighted by `slopes`, as `System.derivatives` orders them.
 
     The curvature is the average-information matrix ½ UᵀB⁻¹U / scale, with U[:, i] = (∂B/∂θᵢ) α. It costs O(pn²).
+    The last result is its row for log scale, ½ Uᵀα / scale.
     """
     solved = Solved.of(solver, inputs := scaled(problem, for_derivatives=True))
     terms, inverse = solved.evidence(inputs), solved.factor.inverse(solved.ok)
     mixture = strongest(terms.quadratic * slopes.quadratic) * xp.sqrt(slopes.quadratic)
-    gradient, U = inputs.system.derivatives(solved.cotangent(inverse, slopes), dot(solved.fitted.alpha, mixture))
-    return unweighted(terms, problem), gradient, inverse.gram(U)
+    v = dot(solved.fitted.alpha, mixture)
+    gradient, U = inputs.system.derivatives(solved.cotangent(inverse, slopes), v)
+    return unweighted(terms, problem), gradient, inverse.gram(U), dot(v, U)
 
 
-def _forward(_: Any, inputs: Scaled, solver: Factoriser) -> tuple[Evidence, Solved]:
+def _forward(inputs: Scaled, solver: Factoriser) -> tuple[Evidence, Solved]:
     solved = Solved.of(solver, inputs)
     return solved.evidence(inputs), solved
 
 
-@eqx.filter_custom_vjp
-def differentiable_evidence(inputs: Scaled, solver: Factoriser) -> Evidence:
-    """`Solved.evidence`, under a transform."""
-    return _forward(None, inputs, solver)[0]
-
-
-differentiable_evidence.def_fwd(_forward)
-
-
-@differentiable_evidence.def_bwd
 def _backward(solved: Solved, slopes: Evidence, wanted: Scaled, inputs: Scaled, _: Factoriser) -> Scaled:
-    slopes = Evidence(*(jnp.zeros((), inputs.Y.dtype) if slope is None else slope for slope in slopes))
     d_system = inputs.system.pull_back(solved.cotangent(solved.factor.inverse(solved.ok), slopes), wanted.system)
     d_Y = 2 * solved.fitted.alpha * slopes.quadratic
     return nan_unless(solved.ok, Scaled(d_system, d_Y, -dot(d_Y, solved.fitted.beta.T)))
+
+
+direct_evidence = with_reverse_rule(_forward, _backward)

@@ -1,7 +1,6 @@
 """What a dual solver must be able to do with B = S K S + λI. Factors are never differentiated."""
 
 import abc
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -12,18 +11,16 @@ import numpy as np
 from jax import lax
 
 from kernax.arrays import Array, dot, stop_gradient, transforming, xp
-from kernax.engine import SMALL_ROWS, host_available
+from kernax.engine import host_factors
 from kernax.kernels.base import Kernel
 from kernax.linalg.system import System
 from kernax.linalg.tiles import TileFunction, padded_size, tile_side, tiles_of
 from kernax.parameters import Struct, replace
+from kernax.precision import broadcasting
 from kernax.solvers.base import Job, Report, Solver, residual_limit
 from kernax.solvers.problem import Problem
 
 _MOST_CHECKED_OUTPUTS = 32
-
-# (most rows, most `host_cost`). Up to the last, the host is as quick as compiled code; the others save a longer wait.
-_HOST_LIMITS = ((512, 256), (1024, 64), (SMALL_ROWS, 16), (4096, 1))
 
 _MOST_UNPADDED = 128
 
@@ -107,8 +104,7 @@ class Factoriser(Solver):
 
     def suits_host(self, kernel: Kernel, X: Array) -> bool:
         """Whether the host should factor the system of these rows."""
-        cost = kernel.host_cost(X.shape[1]) if host_available() and not self.iterates else math.inf
-        return any(len(X) <= rows and cost <= most for rows, most in _HOST_LIMITS)
+        return not self.iterates and host_factors(kernel, X)
 
     def padded_rows(self, rows: int) -> int:
         """The rows of the system that XLA is given."""
@@ -156,5 +152,6 @@ def _quadratic(system: System, factor: Factor, R: Array) -> Array:
 
 
 @_quadratic.defjvp
+@broadcasting
 def _quadratic_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return _quadratic(*primals), jax.jvp(lambda *args: jnp.sum(args[2] * solve(*args), axis=0), primals, tangents)[1]

@@ -13,17 +13,19 @@ from jax import lax
 from jax.sharding import Mesh
 
 from kernax.arrays import Array, dot, transforming
+from kernax.engine import with_reverse_rule
 from kernax.linalg import conjugate_gradient
 from kernax.linalg.conjugate_gradient import Goal, Progress, log_quadrature
 from kernax.linalg.preconditioner import Preconditioner, rounding_level
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import uncached
 from kernax.parameters import replace
-from kernax.precision import widest
+from kernax.precision import broadcasting, widest
 from kernax.solvers.base import NOT_FINITE, Evidence, SolverError, nan_unless
 from kernax.solvers.dual.budget import Budget
 from kernax.solvers.dual.detrending import Scaled, detrend
 from kernax.solvers.dual.factor import Factor, relative_norm, solve
+from kernax.solvers.tolerance import typical_norm
 
 
 def widened(system: System) -> System:
@@ -114,13 +116,27 @@ def residual_excess(tol: float, R: Array, solution: Array, residual: Array) -> A
     return relative_norm(residual, R) / tol
 
 
-def trend_excess(tol: float, Y: Array, H: Array, R: Array, solution: Array, residual: Array) -> Array:
-    """The same for R = [Y, H, ...], and also for the combination Y − Hβ that the fit will use."""
+def trend_goal(tol: float, system: System, Y: Array, H: Array) -> Goal:
+    """The same for R = [Y, H, ...], and also for the combination Y − Hβ that the fit will use.
+
+    That is judged against Y's typical norm, so that neither a wild row nor a large level loosens it for the others.
+    """
+    fixed = lax.stop_gradient(Y)
+    peak = jnp.abs(fixed).max(axis=0)
+    unit = jnp.where(peak > 0, peak, 1)
+    whole = jnp.linalg.norm(fixed / unit, axis=0)
+    typical = typical_norm(fixed / unit, lax.stop_gradient(system.root_weight)) / jnp.where(whole > 0, whole, 1)
+    # An iteration cannot be counted on for more than half the digits.
+    share = jnp.where(typical > 0, jnp.maximum(typical, jnp.finfo(Y.dtype).eps ** 0.5 / tol), 1)
+    return Goal(_trend_excess, tol, Y, H, jnp.minimum(share, 1))
+
+
+def _trend_excess(tol: float, Y: Array, H: Array, share: Array, R: Array, solution: Array, residual: Array) -> Array:
     outputs, used = Y.shape[1], Y.shape[1] + H.shape[1]
     beta = detrend(Y, H, solution[:, :used]).beta
     # Until the solve has begun there is no β.
     combined = residual[:, :outputs] - dot(residual[:, outputs:used], jnp.where(jnp.isfinite(beta), beta, 0))
-    return jnp.maximum(relative_norm(residual, R), relative_norm(combined, Y)) / tol
+    return jnp.maximum(relative_norm(residual, R), relative_norm(combined / share, Y)) / tol
 
 
 def _variance_excess(tol: float, system: System, prior: Array, R: Array, solution: Array, residual: Array) -> Array:
@@ -142,6 +158,7 @@ def implicit(system: System, factor: IterativeFactor, R: Array, solved: Array) -
 
 
 @implicit.defjvp
+@broadcasting
 def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     (system, factor, R, _), solved = primals, implicit(*primals)
     change = jax.jvp(lambda system, R: R - factor.matvec(system, solved), (system, R), (tangents[0], tangents[2]))[1]
@@ -156,13 +173,14 @@ def _explained(system: System, factor: IterativeFactor, R: Array, solved: Array,
     return dot(R.T, solved) + dot(solved.T, residual) if joint else jnp.sum(solved * (R + residual), axis=0)
 
 
-def _evidence_forward(_: Any, inputs: Scaled, solver: Any) -> tuple[Evidence, tuple]:
+def _evidence_forward(inputs: Scaled, solver: Any) -> tuple[Evidence, tuple]:
+    """The likelihood's terms, with log det B and its gradient estimated from fixed random probes."""
     system, Y, H = nondifferentiable(inputs, name="The gradient of ConjugateGradient's likelihood")
     dtype, used, probes = Y.dtype, Y.shape[1] + H.shape[1], solver.probes
     factor = solver.factorise(system, used + probes)
     system = factor.system
     Y, H, Z = Y.astype(system.dtype), H.astype(system.dtype), factor.preconditioner.probes(system.active, probes)
-    state = factor.run(jnp.hstack([Y, H, Z]), Goal(trend_excess, factor.tol, Y, H))
+    state = factor.run(jnp.hstack([Y, H, Z]), trend_goal(factor.tol, system, Y, H))
     fitted = detrend(Y, H, state.solution[:, :used])
     residual = state.residual[:, : Y.shape[1]] - dot(state.residual[:, Y.shape[1] : used], fitted.beta)
     quadratic = jnp.sum((Y - dot(H, fitted.beta) + residual) * fitted.alpha, axis=0)
@@ -174,22 +192,15 @@ def _evidence_forward(_: Any, inputs: Scaled, solver: Any) -> tuple[Evidence, tu
     return jax.tree.map(lambda leaf: leaf.astype(dtype), (Evidence(quadratic, logdet), saved))
 
 
-@eqx.filter_custom_vjp
-def estimated_evidence(inputs: Scaled, solver: Any) -> Evidence:
-    """The likelihood's terms, with log det B and its gradient estimated from fixed random probes."""
-    return _evidence_forward(None, inputs, solver)[0]
-
-
-estimated_evidence.def_fwd(_evidence_forward)
-
-
-@estimated_evidence.def_bwd
 def _evidence_backward(saved: tuple, cotangents: Evidence, wanted: Scaled, inputs: Scaled, solver: Any) -> Scaled:
     # ∂ log det B = B⁻¹ and ∂ rᵀB⁻¹r = −ααᵀ, so B's cotangent is left · rightᵀ: one product pulls it back.
     alpha, beta, solved_probes, dual_probes = saved
-    d_quadratic, d_logdet = (jnp.zeros((), alpha.dtype) if d is None else d for d in cotangents)
+    d_quadratic, d_logdet = cotangents
     weighted = alpha * d_quadratic
     left, right = jnp.hstack([d_logdet * solved_probes, -weighted]), jnp.hstack([dual_probes, alpha])
     varied, fixed = eqx.partition(inputs.system, wanted.system)
     pull_back = jax.vjp(lambda varied: uncached(eqx.combine(varied, fixed), solver.mesh).matvec(right), varied)[1]
     return Scaled(pull_back(left)[0], 2 * weighted, -2 * dot(weighted, beta.T))
+
+
+estimated_evidence = with_reverse_rule(_evidence_forward, _evidence_backward)

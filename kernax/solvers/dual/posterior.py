@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kernax.arrays import Array, dot, xp
-from kernax.engine import on_host, program
+from kernax.engine import host_computes, on_host, program
 from kernax.kernels.base import Kernel
-from kernax.kernels.matrices import host_computes
 from kernax.linalg.cross import cross_strips, multiply, symmetric_matrix
 from kernax.linalg.host_system import system_of
 from kernax.linalg.system import System
@@ -16,6 +15,7 @@ from kernax.solvers.base import Posterior, nan_unless
 from kernax.solvers.dual.detrending import Detrended
 from kernax.solvers.dual.factor import Factor, Factoriser
 from kernax.solvers.problem import Problem, Trend
+from kernax.solvers.rows import Data
 
 
 class DualPosterior(Posterior):
@@ -84,6 +84,9 @@ class DualPosterior(Posterior):
         )
 
     def build_cache(self) -> Factor:
+        # Planning refuses a factor that would not fit.
+        data = Data(self.X, self.solution.alpha, self.root_weight)
+        self.solver.plan(Problem(self.kernel, self.lam, self.trend, data, self.root_weight.dtype), "fit")
         return self.solver.factorise(self.system) if self.iterates else _factorise(self)
 
     def coefficients(self) -> Array:

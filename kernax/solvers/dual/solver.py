@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-from kernax.arrays import dot, stop_gradient, transforming, xp
+from kernax.arrays import dot, stop_gradient, xp
 from kernax.engine import program
 from kernax.solvers.base import Evidence, Folds, HeldOut, Solution, nan_unless
 from kernax.solvers.dual.detrending import detrend, scaled
-from kernax.solvers.dual.evidence import Solved, differentiable_evidence, unweighted
+from kernax.solvers.dual.evidence import direct_evidence, unweighted
 from kernax.solvers.dual.factor import Factoriser, solve
 from kernax.solvers.dual.posterior import DualPosterior
-from kernax.solvers.dual.validation import CrossValidation, differentiable_folds, unscaled
+from kernax.solvers.dual.validation import direct_folds, unscaled
 from kernax.solvers.problem import Problem
 
 
@@ -22,15 +22,10 @@ class DirectSolver(Factoriser):
         return _fit(self, problem)
 
     def evidence(self, problem: Problem) -> Evidence:
-        inputs = scaled(problem)
-        terms = differentiable_evidence(inputs, self) if transforming() else Solved.of(self, inputs).evidence(inputs)
-        return unweighted(terms, problem)
+        return unweighted(direct_evidence(scaled(problem), self), problem)
 
     def held_out(self, problem: Problem, folds: Folds) -> HeldOut:
-        inputs = scaled(problem)
-        if transforming():
-            return unscaled(inputs.system, HeldOut(*differentiable_folds(inputs, self, folds)))
-        return unscaled(inputs.system, CrossValidation.of(self, inputs, folds).held_out)
+        return unscaled((inputs := scaled(problem)).system, HeldOut(*direct_folds(inputs, self, folds)))
 
 
 @program

@@ -7,11 +7,8 @@ P[f, f]⁻¹ α[f], and P[f, f]⁻¹ is their covariance. Every derivative follo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax.numpy as jnp
-
 from kernax.arrays import Array, dot, xp
-from kernax.engine import on_host
+from kernax.engine import on_host, with_reverse_rule
 from kernax.linalg.cross import multiply
 from kernax.linalg.system import System, outer_tiles
 from kernax.linalg.tiles import TileFunction, map_rows, pad_rows, padded_size, tile_side
@@ -118,24 +115,14 @@ def linearise_holdout(solver: Factoriser, problem: Problem, validation: Data) ->
     return nan_unless(ok, (validation.y - problem.trend.offset).astype(dtype) - predict(fitted)), derivatives
 
 
-def _forward(_: Any, inputs: Scaled, solver: Factoriser, folds: Folds) -> tuple[tuple, CrossValidation]:
+def _forward(inputs: Scaled, solver: Factoriser, folds: Folds) -> tuple[tuple, CrossValidation]:
     state = CrossValidation.of(solver, inputs, folds)
     return state.held_out[:2], state
 
 
-@eqx.filter_custom_vjp
-def differentiable_folds(inputs: Scaled, solver: Factoriser, folds: Folds) -> tuple:
-    """The residuals and variances of `CrossValidation`, under a transform."""
-    return _forward(None, inputs, solver, folds)[0]
-
-
-differentiable_folds.def_fwd(_forward)
-
-
-@differentiable_folds.def_bwd
 def _backward(state: CrossValidation, slopes: tuple, wanted: Scaled, inputs: Scaled, _: Any, folds: Folds) -> Scaled:
-    filled = (
-        jnp.zeros_like(own) if slope is None else slope for own, slope in zip(state.held_out, slopes, strict=False)
-    )
-    cotangent, d_Y, d_H = state.cotangents(folds, HeldOut(*filled))
+    cotangent, d_Y, d_H = state.cotangents(folds, HeldOut(*slopes))
     return nan_unless(state.ok, Scaled(inputs.system.pull_back(cotangent, wanted.system), d_Y, d_H))
+
+
+direct_folds = with_reverse_rule(_forward, _backward)

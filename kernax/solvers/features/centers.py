@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from kernax.arrays import Array, concrete, dot, namespace
-from kernax.kernels.matrices import host_computes
+from kernax.engine import host_computes
 from kernax.linalg.gram import inverse_root, whiten
 from kernax.precision import widest
 from kernax.solvers.features.equations import Basis, Design

@@ -17,8 +17,10 @@ from kernax.solvers.features.equations import Basis, Misfit, Normal, least_quadr
 from kernax.solvers.features.solver import FeatureSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
+from kernax.solvers.tolerance import typical_norm
 
 _SAMPLE_PER_CENTER = 16
+_PROBE_ROWS = 1024
 
 # Iteration stops when the sum being minimised is within _TOLERANCE² of its least value, as a share of it.
 _TOLERANCE = 3e-3
@@ -35,7 +37,9 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
     budget, passes = _affordable_passes(problem, len(basis.whitening)), 0
     if budget < 2 * _TYPICAL_PASSES:
         return None
-    normal = solver.normal(basis, _sample(problem, _SAMPLE_PER_CENTER * len(basis.whitening)))
+    normal = solver.normal(basis, sample := _sample(problem, _SAMPLE_PER_CENTER * len(basis.whitening)))
+    # A wild row adds to the sum being minimised, but must not loosen the goal for the others.
+    probe = _sample(problem, min(_PROBE_ROWS, len(sample.data.X))).data.padded()
     # Steps use float32 kernel values for as long as that gains ground. Only the true residual can end the solve.
     quick, last, last_size = replace(basis.design, dtype="float32"), None, np.array(np.inf)
     with progress_bar("Solving", unit=" passes") as bar, np.errstate(all="ignore"):
@@ -56,7 +60,7 @@ def iterate(solver: FeatureSolver, basis: CenterBasis, problem: Problem) -> tupl
         while passes < budget:
             sums, slope = measure(basis.design, normal.u, 1.0)
             state = Iterate(np.asarray(normal.u), slope, np.zeros_like(slope), np.zeros_like(slope))
-            size, goal = precondition(state)[1], _TOLERANCE**2 * np.asarray(_minimised(basis, normal.u, sums))
+            size, goal = precondition(state)[1], _TOLERANCE**2 * np.asarray(_typical_sum(basis, normal.u, sums, probe))
             if np.all(size <= goal):
                 return normal, sums, passes
             if last is not None and not np.all(size <= np.maximum(last_size / _LEAST_GAIN, goal)):
@@ -99,4 +103,12 @@ def _precondition(root: Array, slope: Array) -> tuple[Array, Array]:
 
 
 _descent = jax.jit(Basis.descent)
-_minimised = jax.jit(lambda basis, u, sums: basis.lam * least_quadratic(basis, u, sums))
+
+
+@jax.jit
+def _typical_sum(basis: CenterBasis, u: Array, sums: Misfit, probe: Data) -> Array:
+    """The sum being minimised, (t,), or if less, twice what the typical residuals of the `probe` rows make of it."""
+    root = jnp.sqrt(probe.weight)
+    residual = probe.y - basis.design.trend.offset - basis.design.columns(probe.X).times(basis.expand(u))
+    typical = typical_norm(root[:, None] * residual, root) ** 2
+    return jnp.minimum(basis.lam * least_quadratic(basis, u, sums), jnp.where(typical > 0, 2 * typical, jnp.inf))

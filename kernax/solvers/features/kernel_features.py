@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import qr, solve_triangular
 
-from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, xp
+from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.engine import host_available, program
 from kernax.kernels.base import Kernel
-from kernax.linalg.gram import as_strips
-from kernax.precision import full_precision
+from kernax.linalg.gram import as_strips, join_triangles, weighted_triangle
 from kernax.solvers.features.equations import Basis, Design
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
@@ -119,16 +118,8 @@ def plain_basis(problem: Problem, row: Array) -> PlainBasis:
 
 
 def triangle(design: Design, chunk: Data) -> tuple[Array, None]:
-    """R, (M, M), with RᵀR = AᵀS²A over a chunk. Unlike that product, it does not square the condition number."""
-    columns = jnp.hstack(design.columns(chunk.X)) * safe_sqrt(chunk.weight)[:, None]
-    short = max(columns.shape[1] - len(columns), 0)
-    return join_triangles(columns, jnp.zeros((short, columns.shape[1]), columns.dtype)), None
-
-
-def join_triangles(upper: Array, lower: Array) -> Array:
-    """The R of two blocks, one above the other."""
-    with full_precision():
-        return jnp.linalg.qr(jnp.vstack([upper, lower]), mode="r")
+    """R, (M, M), with RᵀR = AᵀS²A over a chunk."""
+    return weighted_triangle(jnp.hstack(design.columns(chunk.X)), chunk.weight), None
 
 
 @jax.jit

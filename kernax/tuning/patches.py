@@ -1,0 +1,41 @@
+"""Subsets of neighbouring rows, which keep the fine structure that a random subset thins out."""
+
+import numpy as np
+
+from kernax.arrays import Array
+from kernax.objectives.base import random_rows
+from kernax.solvers.rows import Data
+
+# A patch tells something new if a random subset of its size has gaps this many times as wide.
+_WIDER_GAPS = 1.4
+
+_PATCHES = 4
+
+# Rows whose distances are taken at a time.
+_CHUNK_ROWS = 1 << 16
+
+
+def is_local(count: int, data: Data, ratio: float = _WIDER_GAPS) -> bool:
+    """Whether `count` neighbouring rows lie much closer together than as many random ones."""
+    return (len(data.X) / count) ** (1 / data.X.shape[1]) >= ratio
+
+
+def nearest_first(X: Array, row: int) -> np.ndarray:
+    """The row numbers of X by their distance from one row, with each column in units of its spread."""
+    centre = np.asarray(X[row], float)
+    spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS)] - centre, axis=0)
+    chunks = (X[start : start + _CHUNK_ROWS] - centre for start in range(0, len(X), _CHUNK_ROWS))
+    return np.argsort(np.concatenate([chunk**2 @ np.where(spread > 0, spread, 1) ** -2 for chunk in chunks]))
+
+
+def rows_at_every_scale(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`count` rows of positive weight: at random, or mostly in patches where random ones would lie far apart."""
+    index = random_rows(data, count, rng)
+    if not is_local(count, data, _WIDER_GAPS**2):
+        return np.sort(index)
+    size = 3 * count // 4 // _PATCHES
+    patches = (
+        order[data.weight[order] > 0][:size] for order in (nearest_first(data.X, row) for row in index[:_PATCHES])
+    )
+    chosen = np.unique(np.concatenate([*patches]))
+    return np.union1d(chosen, index[~np.isin(index, chosen)][: count - len(chosen)])

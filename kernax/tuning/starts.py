@@ -1,0 +1,114 @@
+"""Values to start from: guesses from the data, and variations on an optimum that may be only local."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernax.arrays import Array
+from kernax.kernels.guess import Guess
+from kernax.parameters import parameters, replace
+from kernax.solvers.rows import Data
+from kernax.tuning.space import Slot, Space
+
+# Rows that values are read from.
+_GUESS_ROWS = 4096
+
+# A cycle can lock on to one of its harmonics, or to a multiple of its period.
+_PERIOD_RATIOS = (2, 3, 4, 5, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 3 / 2, 2 / 3)
+
+
+def wave_count(space: Space) -> int:
+    """How many parts give the likelihood many optima. A frozen period does not."""
+    parts = [part for part in space.template.kernel.nested_kernels() if part.multimodal]
+    return len(_periods(space)) + sum("period" not in {leaf.role for leaf in parameters(part)} for part in parts)
+
+
+def default_starts(space: Space) -> int:
+    """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
+    terms = sum(len(part.additive_terms()) - 1 for part in space.template.kernel.nested_kernels())
+    return min(4 + 4 * terms, 12) + (0, 12, 48)[min(wave_count(space), 2)]
+
+
+def _periods(space: Space) -> list[Slot]:
+    slots = (space.slot(leaf.path) for leaf in parameters(space.template) if leaf.role == "period")
+    return [slot for slot in slots if slot is not None]
+
+
+class Guesser:
+    """Makes vectors in `space` from `data`, which is a sample of `rows` rows."""
+
+    def __init__(self, space: Space, data: Data, rows: int, rng: np.random.Generator):
+        self.space, self.rng, model = space, rng, space.template
+        X, y, weight = (np.asarray(array[:_GUESS_ROWS], float) for array in data)
+        y = y / np.sqrt(model.scale)
+        centred = y - y.mean(axis=0)
+        self.signal = float(np.mean((y if model.mean == "zero" else centred) ** 2)) or 1.0
+        self.noise = 0.1 * (float(np.mean(centred**2)) or self.signal) * float(np.median(weight))
+        self.output = int(np.argmax(centred.var(axis=0)))
+        # Noisy rows would fill the spectrum.
+        trust = np.minimum(weight / np.median(weight), 1)
+        self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})
+
+    def vector(self, guess: Guess) -> np.ndarray:
+        """The kernel's own start. A free `scale` stands in for a missing amplitude."""
+        model, free = self.space.template, self.space.slot("scale") is not None
+        used = [] if guess.used is None else guess.used
+        kernel, size = model.kernel.start(guess._replace(variance=1.0 if free else self.signal, used=used))
+        rescale = self.signal / size if free else 1.0
+        lam = np.array(self.noise / rescale * guess.factor(1e-3, 3))
+        return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=np.asarray(model.scale * rescale)))
+
+    def guesses(self, count: int) -> list[np.ndarray]:
+        """The best guess, one at the data's finest scale if that differs, and varied ones."""
+        best, fine = self.vector(self.guess), self.vector(self.guess._replace(fine=True))
+        varied = (self.vector(self.guess._replace(rng=self.rng)) for _ in range(count))
+        return [*itertools.islice(itertools.chain([best], [fine] * bool(np.abs(fine - best).max() > 1), varied), count)]
+
+    def variations(self, vector: np.ndarray, X: Array, residual: np.ndarray) -> Iterator[np.ndarray]:
+        """`vector` with one part guessed anew, from y or from its `residual` at the rows X."""
+        left = self.guess._replace(X=np.asarray(X, float), y=residual[:, self.output] - residual[:, self.output].mean())
+        # Each guess that shares a list of `used` frequencies takes the next on the spectrum.
+        guesses = [left._replace(fine=True, used=[])] * 4 + [self.guess._replace(used=[])] * 2
+        for guess in (*guesses, left._replace(rng=self.rng), self.guess._replace(rng=self.rng)):
+            fresh = self.vector(guess)
+            yield from (np.where(part, fresh, vector) for part in self._parts())
+        for slot in _periods(self.space):
+            for entry, ratio in itertools.product(range(len(vector))[slot.span], _PERIOD_RATIOS):
+                yield vector + np.log(ratio) * (np.arange(len(vector)) == entry)
+
+    def exchanges(self, vector: np.ndarray) -> Iterator[np.ndarray]:
+        """`vector` with two terms' like parameters exchanged, since each may have taken the other's role."""
+        terms = [[slot for slot in self.space.slots if slot.path.startswith(path)] for path in self._term_paths()]
+        for first, second in itertools.combinations(terms, 2):
+            changed, others = vector.copy(), {(slot.field, slot.shape): slot for slot in second}
+            for slot in first:
+                if other := others.pop((slot.field, slot.shape), None):
+                    changed[slot.span], changed[other.span] = vector[other.span], vector[slot.span]
+            if len(others) < len(second) - 1:
+                yield changed
+
+    def _term_paths(self) -> list[str]:
+        count = len(self.space.template.kernel.additive_terms())
+        return [f"kernel.terms.{index}." for index in range(count)] if count > 1 else []
+
+    def _parts(self) -> list[np.ndarray]:
+        """Masks on the vector: each term, each kernel with a shape, each period, and each component of a mixture."""
+        masks: dict = defaultdict(lambda: np.zeros(len(self.space.lower), bool))
+        leaves = {leaf.path: leaf for leaf in parameters(self.space.template)}
+        for slot in self.space.slots:
+            owner, role = slot.path.rpartition(".")[0], leaves[slot.path].role
+            mixed = [leaf for leaf in leaves.values() if leaf.role == "amplitude" and leaf.path.startswith(f"{owner}.")]
+            for term in filter(slot.path.startswith, self._term_paths()):
+                masks[term][slot.span] = True
+            if owner and mixed and mixed[0].value.size > 1:
+                for index, entries in enumerate(
+                    np.arange(slot.span.start, slot.span.stop).reshape(*slot.shape[:1], -1)
+                ):
+                    masks[owner, index][entries] = True
+            elif owner and role != "amplitude":
+                masks[owner][slot.span] = True
+            if role == "period":
+                masks[slot.path][slot.span] = True
+        return list(masks.values())
