@@ -1,5 +1,6 @@
 """The benchmark harness: what it reports of each process, and that no wrong answer earns a ratio."""
 
+import itertools
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import datasets, runner
+from benchmarks import datasets, known_optima, runner, tuning_trial
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Target
 from benchmarks.jobs import Jobs, Task
@@ -180,3 +181,11 @@ def test_the_command_checks_kernax_against_a_peer_and_saves_its_reports(tmp_path
     saved = json.loads((tmp_path / "cpu-small-generated.json").read_text())
     assert [one["status"] for one in saved["cases"]["fit-rbf-d8-n2000"]["libraries"].values()] == ["ok", "ok"]
     assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".md", ".png"}
+
+
+def test_the_tuning_trial_compares_losses_in_the_same_units():
+    problems = (known_optima.draw(seed, 60) for seed in itertools.count())
+    problem = next(p for p in problems if p.description.startswith("rbf,") and p.peer and p.true.mean == "zero")
+    outcomes = tuning_trial.run(problem)
+    assert [outcome.gap for outcome in outcomes.values()] == pytest.approx([0, 0], abs=0.1)
+    assert "98%: met" in tuning_trial.table([outcomes])

@@ -1,6 +1,5 @@
 """Trust-region Newton steps inside a box."""
 
-import collections
 from collections.abc import Generator
 
 import numpy as np
@@ -13,8 +12,8 @@ _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
 # How many past steps correct the likelihood's approximate curvature, and how short they must be to be relevant.
 _MEMORY, _LOCAL_STEP = 2, 0.7
 
-# A minimum is tested along the next step and along so many past ones, lengthened by this factor at a time.
-_TRAIL, _STRETCH = 8, 3.0
+# The factor by which a step is lengthened to test a minimum.
+_STRETCH = 3.0
 
 # A descent may gain this many times what its curvature foretells.
 _OPTIMISM = 3.0
@@ -38,9 +37,7 @@ def descend(
     base = np.eye(len(point.vector)) * np.abs(point.gradient).max() if curvature is None else curvature
     radius, gained = _FIRST_RADIUS, 0.0
     secants: list[tuple[np.ndarray, np.ndarray]] = []
-    trail: collections.deque[np.ndarray] = collections.deque(maxlen=_TRAIL)
     while True:
-        trail.append(point.vector)
         if point.curvature is not None:
             base, secants = point.curvature, [s for s in secants[-_MEMORY:] if np.abs(s[0]).max() < _LOCAL_STEP]
         hessian = _corrected(base, secants)
@@ -52,8 +49,7 @@ def descend(
 
         step, expected = propose(radius)
         if expected <= 0 or (max(expected, gained / 10) < tol and propose(max(radius, 1.0))[1] < tol):
-            ways = () if evaluator.loss.has_sure_curvature else (step, (point.vector - trail[0]) / _STRETCH**2)
-            if not (further := next(filter(None, (_search_beyond(evaluator, point, way, tol) for way in ways)), None)):
+            if evaluator.loss.has_sure_curvature or not (further := _search_beyond(evaluator, point, step, tol)):
                 return True, "The loss is at a minimum."
             secants.append((further.vector - point.vector, further.gradient - point.gradient))
             gained, point = point.value - further.value, further

@@ -11,6 +11,9 @@ _WIDER_GAPS = 1.4
 
 _PATCHES = 4
 
+# Standard errors of agreement between neighbours that call for a closer look.
+_SIGNIFICANT = 1.0
+
 # Rows whose distances are taken at a time.
 _CHUNK_ROWS = 1 << 16
 
@@ -26,6 +29,14 @@ def nearest_first(X: Array, row: int) -> np.ndarray:
     spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS)] - centre, axis=0)
     chunks = (X[start : start + _CHUNK_ROWS] - centre for start in range(0, len(X), _CHUNK_ROWS))
     return np.argsort(np.concatenate([chunk**2 @ np.where(spread > 0, spread, 1) ** -2 for chunk in chunks]))
+
+
+def neighbours_agree(X: Array, residual: np.ndarray) -> bool:
+    """Whether residuals (n, t) are like those of their nearest rows, as they are not if a model has missed nothing."""
+    spread = np.std(X := np.asarray(X, float) - X[0], axis=0)
+    distances = np.square(X[:, None] - X) @ np.where(spread > 0, spread, 1) ** -2 + np.diag(np.full(len(X), np.inf))
+    products = np.sum(residual * residual[distances.argmin(axis=1)], axis=1)
+    return bool(products.sum() > _SIGNIFICANT * np.linalg.norm(products))
 
 
 def rows_at_every_scale(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:

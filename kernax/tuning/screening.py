@@ -18,10 +18,10 @@ from kernax.solvers import Cholesky
 from kernax.solvers.rows import Data
 from kernax.tuning.evaluator import Evaluator
 from kernax.tuning.newton import descend, same_optimum
-from kernax.tuning.patches import is_local, nearest_first
+from kernax.tuning.patches import is_local, nearest_first, neighbours_agree
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
-from kernax.tuning.starts import Guesser, wave_count
+from kernax.tuning.starts import Guesser, has_rival_optima, wave_count
 
 # Rows in the race on a random subset, and in that on a patch. Finding a period takes more of them.
 RACE_ROWS = 256, 128
@@ -96,11 +96,16 @@ class _Course:
             return list(distinct.values())
         return sorted(distinct.values(), key=lambda vector: self.evaluator(vector, -np.inf).value)[:count]
 
+    def residual(self, model: Ridge) -> np.ndarray:
+        """What a model leaves of y, (count, t), in proportion to each row's precision."""
+        loss = cast(LikelihoodLoss, self.evaluator.loss)
+        return np.nan_to_num(loss.run(LikelihoodLoss.coefficients, model)[: self.count])
+
     def race(self, vectors: Iterable[np.ndarray], kept: list[_Runner]) -> list[_Runner]:
         """The runners that finish, the best first. Those that are `kept` drop out only by meeting a better one."""
         runners = [*(_Runner(self.evaluator, vector) for vector in vectors), *kept]
         runners = sorted((runner for runner in runners if np.isfinite(runner.value)), key=lambda runner: runner.value)
-        close = _CLOSE_NATS * (self.count < len(self.data.X))
+        close = _CLOSE_NATS * (self.count < len(self.data.X) and has_rival_optima(self.space))
         for steps, share in _CHEAP_ROUNDS if len(self.data.X) <= _CHEAP_ROWS else _ROUNDS:
             going, moved = int(np.ceil(share * len(runners))) or 1, list[_Runner]()
             for runner in runners:
@@ -114,16 +119,14 @@ class _Course:
             ]
         return runners
 
-    def vary(self, finishers: list[_Runner], guesser: Guesser, multimodal: bool) -> list[_Runner]:
+    def vary(self, finishers: list[_Runner], guesser: Guesser) -> list[_Runner]:
         """The finishers, the best first, with those that changing one part of the winner at a time leads to."""
-        for _ in range(_MOST_VARIED_ROUNDS):
+        multimodal = wave_count(self.space) > 0
+        for _ in range(_MOST_VARIED_ROUNDS * has_rival_optima(self.space)):
             winner = finishers[0].point
             vectors = list(guesser.exchanges(winner.vector))
             if multimodal:
-                residual = np.nan_to_num(
-                    cast(LikelihoodLoss, self.evaluator.loss).run(LikelihoodLoss.coefficients, winner.model)
-                )
-                varied = guesser.variations(winner.vector, self.data.X[: self.count], residual[: self.count])
+                varied = guesser.variations(winner.vector, self.data.X[: self.count], self.residual(winner.model))
                 varied = (vector for vector in varied if not same_optimum(winner._replace(vector=vector), winner))
                 vectors += self.best_of(varied, _VARIED_RUNNERS)
             finishers = self.race(vectors, finishers)
@@ -163,10 +166,11 @@ def propose(
     best, *others = guesser.guesses(starts)
     course = _Course(space, data, min(count, rows), best, record)
     own = _Runner(course.evaluator, given)
-    finishers = course.race([best, *course.best_of(others, starts if rows <= _CHEAP_ROWS else starts // 2)], [own])
+    others = course.best_of(others, starts if rows <= _CHEAP_ROWS else (starts - 1) // 2)
+    finishers = course.race([best, *others], [own])
     if not finishers:
         return []
-    finishers = course.vary(finishers, guesser, multimodal)
+    finishers = course.vary(finishers, guesser)
     # Near ties go to the user's values, whose terms mean what the user meant.
     winner = own if own.value < finishers[0].value + 2 * _SUBSET_TOL else finishers[0]
     close = [runner for runner in finishers if runner.value < winner.value + _CLOSE_NATS and rows > count]
@@ -176,15 +180,24 @@ def propose(
         Proposal(space.model(r.origin), r.point.model, None) for r in rivals if not same_optimum(r.point, winner.point)
     ]
 
-    # A random subset hides whatever is finer than its gaps. A patch of neighbouring rows shows it.
     if rows > count and is_local(patch_count, data):
         near = data.subset(nearest_first(data.X, 0))
-        guesser = Guesser(space, near.subset(slice(patch_count)), patch_count, rng)
-        patch = _Course(space, near, patch_count, best, record, typical=False)
-        leader = _Runner(patch.evaluator, space.vector(proposals[0].model))
-        before, (best, *others) = leader.value, guesser.guesses(starts)
-        finishers = patch.race([best, *patch.best_of([given, *others], max(starts // 4, 1))], [leader])
-        # Fitting each parameter to the patch would gain half a nat by chance.
-        if finishers and (winner := patch.vary(finishers, guesser, multimodal)[0]).value < before - len(given) - 2:
-            proposals.append(patch.carry_up(winner))
+        proposals += _from_patch(
+            _Course(space, near, patch_count, best, record, typical=False), proposals[0], starts, rng
+        )
     return proposals
+
+
+def _from_patch(patch: _Course, leader: Proposal, starts: int, rng: np.random.Generator) -> list[Proposal]:
+    """A random subset hides whatever is finer than its gaps. This is what neighbouring rows show, if it differs."""
+    space, rows = patch.space, patch.data.subset(slice(patch.count))
+    if not wave_count(space) and not neighbours_agree(rows.X, patch.residual(leader.model)):
+        return []
+    runner, guesser = _Runner(patch.evaluator, space.vector(leader.model)), Guesser(space, rows, patch.count, rng)
+    before, (best, *others) = runner.value, guesser.guesses(starts)
+    others = patch.best_of([space.vector(space.template), *others], max(starts // 4, 1))
+    if not (finishers := patch.race([best, *others], [runner])):
+        return []
+    winner = patch.vary(finishers, guesser)[0]
+    # Fitting each parameter to the patch would gain half a nat by chance.
+    return [patch.carry_up(winner)] if winner.value < before - len(best) - 2 else []

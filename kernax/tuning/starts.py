@@ -25,6 +25,11 @@ def wave_count(space: Space) -> int:
     return len(_periods(space)) + sum("period" not in {leaf.role for leaf in parameters(part)} for part in parts)
 
 
+def has_rival_optima(space: Space) -> bool:
+    """Whether good optima are usually several: with waves, or with terms to which no priors give their roles."""
+    return wave_count(space) > 0 or (len(space.template.kernel.additive_terms()) > 1 and not any(space.priors))
+
+
 def default_starts(space: Space) -> int:
     """More starts for kernels whose likelihood has more optima: sums, and above all free periods."""
     terms = sum(len(part.additive_terms()) - 1 for part in space.template.kernel.nested_kernels())

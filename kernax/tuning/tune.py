@@ -26,6 +26,9 @@ from kernax.tuning.space import Space
 
 _MOST_STARTS = 10_000
 
+# Copied rows below this share are merged only if they do drive the noise to zero.
+_FEW_COPIES = 0.05
+
 # Where rounding holds the noise's variance above this share of y's, the model is not to be trusted.
 _MOST_ROUNDING = 1e-4
 
@@ -116,21 +119,23 @@ def tune(
     flexible = model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2 and space_of(model, scale=True).slot(
         "lam"
     )
-    given, data = data, merge_copies(data) if objective.pairs_copies and flexible else data
-    name = objective.name + ", with copied rows merged" * (data is not given)
+    merged = merge_copies(data) if objective.pairs_copies and flexible else data
+    many_copies = np.count_nonzero(merged.weight) < (1 - _FEW_COPIES) * np.count_nonzero(data.weight)
 
-    def run(model: Ridge) -> tuple[tuple[bool, str], bool]:
+    def run(model: Ridge, rows: Data) -> tuple[tuple[bool, str], bool]:
         spaces = space_of(model, scale=tunes_scale), space_of(model, scale=needs_scale, declared_only=True)
         search = Search(*spaces, len(data.X), optimizer, starts, max_steps, tol, np.random.default_rng(seed), record)
-        if not objective.takes_subsets or np.count_nonzero(data.weight) <= limit:
-            return search.run(objective, name, data, output_shape), search.floored
-        return large.search_in_stages(search, objective, data, output_shape, int(limit)), search.floored
+        name = objective.name + ", with copied rows merged" * (rows is not data)
+        if not objective.takes_subsets or np.count_nonzero(rows.weight) <= limit:
+            return search.run(objective, name, rows, output_shape), search.floored
+        return large.search_in_stages(search, objective, rows, output_shape, int(limit)), search.floored
 
     with show_progress(progress), Record(model) as record:
         try:
-            outcome, floored = run(model)
-            if floored and model.dtype == np.float32:
-                outcome, floored = run(replace(record.model, dtype=np.dtype(np.float64), scale=model.scale))
+            outcome, floored = run(model, merged if many_copies else data)
+            # What holds λ at its floor may be a few copies, or float32's rounding.
+            if floored and (model.dtype == np.float32 or (merged is not data and not many_copies)):
+                outcome, floored = run(replace(model, dtype=np.dtype(np.float64)), merged)
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     record.model = replace(record.model, dtype=model.dtype)
