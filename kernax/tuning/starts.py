@@ -47,7 +47,11 @@ class Guesser:
     def __init__(self, space: Space, data: Data, rows: int, rng: np.random.Generator):
         self.space, self.rng, model = space, rng, space.template
         X, y, weight = (np.asarray(array[:_GUESS_ROWS], float) for array in data)
-        y = y / np.sqrt(model.scale)
+        self.scale = model.scale
+        if model.scale.size > 1 and space.slot("scale"):
+            sizes = np.mean((y - (model.mean != "zero") * y.mean(axis=0)) ** 2, axis=0)
+            self.scale = np.where(sizes > 0, sizes, model.scale)
+        y = y / np.sqrt(self.scale)
         centred = y - y.mean(axis=0)
         self.signal = float(np.mean((y if model.mean == "zero" else centred) ** 2)) or 1.0
         self.noise = 0.1 * (float(np.mean(centred**2)) or self.signal) * float(np.median(weight))
@@ -63,7 +67,7 @@ class Guesser:
         kernel, size = model.kernel.start(guess._replace(variance=1.0 if free else self.signal, used=used))
         rescale = self.signal / size if free else 1.0
         lam = np.array(self.noise / rescale * guess.factor(1e-3, 3))
-        return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=np.asarray(model.scale * rescale)))
+        return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=np.asarray(self.scale * rescale)))
 
     def guesses(self, count: int) -> list[np.ndarray]:
         """The best guess, one at the data's finest scale if that differs, and varied ones."""

@@ -10,27 +10,23 @@ from kernax.arrays import transforming
 from kernax.checks import require_at_most
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
-from kernax.objectives.base import random_rows
 from kernax.objectives.custom import Custom
 from kernax.parameters import replace
 from kernax.precision import entry_point, to_numpy
 from kernax.progress import show_progress
 from kernax.solvers.planner import most_tuned_rows
-from kernax.solvers.problem import least_noise
 from kernax.solvers.rows import Data
 from kernax.tuning import large
 from kernax.tuning.repeats import merge_copies
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
+from kernax.tuning.size import frees_scale, rounding_hides_noise
 from kernax.tuning.space import Space
 
 _MOST_STARTS = 10_000
 
 # Copied rows below this share are merged only if they do drive the noise to zero.
 _FEW_COPIES = 0.05
-
-# Where rounding holds the noise's variance above this share of y's, the model is not to be trusted.
-_MOST_ROUNDING = 1e-4
 
 
 @entry_point
@@ -109,21 +105,18 @@ def tune(
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
-    needs_scale = not model.kernel.has_amplitude(np.asarray(data.X[:: -(-len(data.X) // 16)], float))
-    # A user's function may or may not look at `scale`. If it does not, nothing moves it.
-    tunes_scale = needs_scale and (objective.judges_scale or not objective.takes_subsets)
+    space_of = partial(Space.of, frozen=patterns, bounds=bounds or {}, priors=priors or {})
+    lam_is_free = space_of(model, scale=True).slot("lam") is not None
+    tunes_scale, races_scale = frees_scale(model, objective, data, lam_is_free)
     limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)
 
-    space_of = partial(Space.of, frozen=patterns, bounds=bounds or {}, priors=priors or {})
     # A kernel with few features cannot follow single rows, and a frozen λ cannot fall.
-    flexible = model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2 and space_of(model, scale=True).slot(
-        "lam"
-    )
+    flexible = lam_is_free and model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2
     merged = merge_copies(data) if objective.pairs_copies and flexible else data
     many_copies = np.count_nonzero(merged.weight) < (1 - _FEW_COPIES) * np.count_nonzero(data.weight)
 
     def run(model: Ridge, rows: Data) -> tuple[tuple[bool, str], bool]:
-        spaces = space_of(model, scale=tunes_scale), space_of(model, scale=needs_scale, declared_only=True)
+        spaces = space_of(model, scale=tunes_scale), space_of(model, scale=races_scale, declared_only=True)
         search = Search(*spaces, len(data.X), optimizer, starts, max_steps, tol, np.random.default_rng(seed), record)
         name = objective.name + ", with copied rows merged" * (rows is not data)
         if not objective.takes_subsets or np.count_nonzero(rows.weight) <= limit:
@@ -139,18 +132,6 @@ def tune(
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     record.model = replace(record.model, dtype=model.dtype)
-    if floored and _rounding_hides_noise(record.model, data) and objective.is_likelihood:
+    if rounding_hides_noise(record.model, data, floored) and objective.is_likelihood:
         outcome = False, 'The kernel is so large that its rounding hides the noise. Centre X, or use mean="linear".'
     return record.result(*outcome)
-
-
-def _rounding_hides_noise(model: Ridge, data: Data) -> bool:
-    """Whether a λ that is at its floor is far from negligible. It raises if y's level is the cause."""
-    _, y, weight = data.subset(random_rows(data, 4096, np.random.default_rng(0)))
-    variance, level = y.var(axis=0, dtype=float).mean(), np.mean(y.mean(axis=0, dtype=float) ** 2)
-    if model.mean == "zero" and 0 < _MOST_ROUNDING * variance < least_noise(np.dtype(float)) * level:
-        raise ValueError(
-            f"y lies {np.sqrt(level / variance):.2g} standard deviations from 0, and a kernel that large hides the "
-            'noise in its rounding. Use Ridge(..., mean="constant").'
-        )
-    return bool(0 < _MOST_ROUNDING * variance < model.lam * model.scale.mean() / np.median(weight))

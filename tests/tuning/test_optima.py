@@ -1,5 +1,7 @@
 """From default values, `tune` reaches the optimum, and says that it has converged only where it has."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,14 +77,20 @@ def test_scale_stands_in_for_a_missing_amplitude(kernel, unit, level, objective)
 
 def test_scale_is_left_alone_if_frozen_or_if_the_kernel_has_an_amplitude():
     assert kx.tune(kx.Ridge(kx.RBF()), x, 12 * y, frozen="scale").model.scale == 1
+    assert kx.tune(kx.Ridge(kx.RBF(), 0.01), x, y, frozen="lam").model.scale == 1
     assert kx.tune(kx.Ridge(Loud()), x, 12 * y).model.scale == 1
+
+
+def test_a_scale_for_each_output_is_tuned():
+    model = kx.tune(kx.Ridge(1.0 * kx.RBF(), scale=[1.0, 1.0]), x, np.outer(y, [1, 1e6])).model
+    assert_allclose(np.sqrt(model.lam * model.scale), noise.std() * np.array([1, 1e6]), rtol=0.1)
 
 
 def test_a_level_that_rounding_cannot_resolve_asks_for_a_constant_mean():
     assert error(kx.tune(MODEL, x, y + 1e4).model, y + 1e4, truth + 1e4) < 0.04
-    for level in (1e5, 1e6, 1e12):
+    for level, objective in itertools.product((1e5, 1e6, 1e12), (kx.MarginalLikelihood(), kx.LeaveOneOut())):
         with pytest.raises(ValueError, match='mean="constant"'):
-            kx.tune(MODEL, x, y + level)
+            kx.tune(MODEL, x, y + level, objective=objective)
 
 
 def two_scales(rows):
