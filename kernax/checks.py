@@ -20,15 +20,7 @@ def as_numbers(value: Any, name: str) -> Array:
     """A finite, real array. Its dtype is left alone, so that a large input is not copied."""
     if hasattr(value, "tocsr"):
         raise ValueError(f"{name} is sparse; pass {name}.toarray(), or use kernax.estimators.KernelRidge.")
-    for column, series in (columns := _columns(value)):
-        if series.dtype.is_temporal():
-            # Converting the table would give whatever unit the column is stored in.
-            raise ValueError(
-                f"{name}: column {column!r} holds {series.dtype}, not numbers. Convert it to numbers in a unit of your "
-                "choice, or use kernax.estimators, which reads times."
-            )
-    if columns:
-        require_faithful_integers(value, name)
+    require_no_times(value, name)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     if hasattr(value, "isna") and np.any(value.isna()):
@@ -46,7 +38,6 @@ def as_numbers(value: Any, name: str) -> Array:
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
     if isinstance(array, np.ndarray):
         _require_finite(np.atleast_1d(array), name)
-        require_faithful_integers(array, name)
     return array
 
 
@@ -59,12 +50,24 @@ def _columns(table: Any) -> list[tuple[Any, nw.Series]]:
     return [(series.name, series) for series in columns]
 
 
+def require_no_times(value: Any, name: str) -> None:
+    """Refuse a table's times, which converting it would give in whatever unit they are stored in."""
+    for column, series in _columns(value):
+        if series.dtype.is_temporal():
+            raise ValueError(
+                f"{name}: column {column!r} holds {series.dtype}, not numbers. Convert it to numbers in a unit of your "
+                "choice, or use KernelRegressor or KernelClassifier, which read times."
+            )
+
+
 def require_faithful_integers(value: Any, name: str) -> None:
     """Refuse integers, such as nanoseconds since 1970, that a float64 would move by a real share of their spacing."""
-    for label, series in _columns(value):
+    for label, series in (columns := _columns(value)):
         if series.dtype in (nw.Int64, nw.UInt64):
             require_faithful_integers(series.to_numpy(), f"{name}: column {label!r}")
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.size < 2:
+    if columns or isinstance(value, jax.Array) or hasattr(value, "tocsr") or (value := concrete(value)) is None:
+        return
+    if value.dtype.kind not in "iu" or value.size < 2:
         return
     if max(int(value.max()), -int(value.min())) <= 1 << 53:
         return
@@ -99,7 +102,10 @@ def _require_finite(array: np.ndarray, name: str) -> None:
 
 def as_inputs(X: Any, name: str = "X", columns: int | None = None) -> Array:
     """Inputs as (n, d). A one-dimensional array is one column."""
-    X = as_numbers(X, name)
+    X, given = as_numbers(X, name), X
+    # New rows may lie as close together as they like.
+    if columns is None:
+        require_faithful_integers(given, name)
     if X.ndim not in (1, 2):
         raise ValueError(f"{name} must have shape (rows,) or (rows, columns), got {X.shape}.")
     hint = f" For a single row, pass {name}[None]." if X.ndim == 1 else ""
@@ -113,17 +119,17 @@ def as_inputs(X: Any, name: str = "X", columns: int | None = None) -> Array:
 
 def column_names(X: Any) -> tuple[str, ...] | None:
     """A table's column names, if it has any."""
-    # A pyarrow table's `columns` are its data.
-    names = tuple(map(str, X.column_names if nw.dependencies.is_pyarrow_table(X) else getattr(X, "columns", ())))
-    return names or None
+    # pyarrow's `columns` are its data.
+    names = own if isinstance(own := getattr(X, "column_names", None), list) else getattr(X, "columns", ())
+    return tuple(map(str, names)) or None
 
 
 def require_same_columns(expected: tuple[str, ...] | None, names: tuple[str, ...] | None, name: str) -> None:
     """Columns are read by position, so two tables must agree on them."""
     if not expected or not names or expected == names:
         return
-    # Numbered columns, as pandas makes from an array, are no names unless they show a change of order.
-    if sorted(expected) == sorted(names) or not any(all(map(str.isdigit, given)) for given in (expected, names)):
+    # The numbers that pandas gives an array's columns are no names, unless they show a change of order.
+    if sorted(expected) == sorted(names) or tuple(map(str, range(len(names)))) not in (expected, names):
         raise ValueError(f"{name} has the columns {list(names)}, but X has {list(expected)}, in that order.")
 
 

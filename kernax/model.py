@@ -17,6 +17,7 @@ from kernax.checks import as_inputs, as_weights, column_names, require_finite_re
 from kernax.device import require_memory
 from kernax.engine import engine, program, resident
 from kernax.kernels import Kernel
+from kernax.kernels.base import is_kernel
 from kernax.kernels.matrices import laid_out
 from kernax.likelihoods import Gaussian, Likelihood
 from kernax.linalg.sampling import draw_normal, require_room_for_draws
@@ -192,12 +193,9 @@ class Fit(Module):
             weight = self.model.likelihood.weights(Z, as_weights(sample_weight, len(Z)).astype(widest()))
             with np.errstate(divide="ignore"):
                 variances = variances + (self.model.lam / weight).astype(variances.dtype)
-        # Selecting stops the infinite slope of a caller's root at 0, which a product would turn into NaN.
-        return (
-            jnp.where((scaled := self._scaled(variances)) == 0, 0, scaled)
-            if transforming()
-            else self._scaled(variances)
-        )
+        scaled = self._scaled(variances)
+        # A caller's root would have an infinite slope at 0.
+        return jnp.where(scaled == 0, jnp.finfo(scaled.dtype).tiny ** 0.5, scaled) if transforming() else scaled
 
     @entry_point
     def covariance(self, Z: Any) -> Array:
@@ -245,6 +243,11 @@ class Fit(Module):
         pinned = partial(self.model.pinned, columns=self.input_shape[1])
         return self._remembered("posterior", lambda: self.posterior.map_kernel(pinned))
 
+    def _pinned_model(self) -> Ridge:
+        """The model, with the kernel that made this fit."""
+        kernels = filter(is_kernel, jax.tree.leaves(self._pinned_posterior(), is_leaf=is_kernel))
+        return replace(self.model, kernel=next(kernels))
+
     def _portable(self) -> "Fit":
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
         return replace(self, cache=None, posterior=self.posterior.map_kernel(lambda _: self.model.kernel))
@@ -286,6 +289,9 @@ class Fit(Module):
 
     def __getstate__(self) -> dict:
         return vars(self._portable())
+
+    def __copy__(self) -> "Fit":
+        return replace(self)
 
     def __deepcopy__(self, memo: dict) -> "Fit":
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), replace(self, cache=None))

@@ -93,7 +93,8 @@ def require_precision(dtype: DTypeLike) -> None:
     if np.dtype(dtype).itemsize > widest().itemsize:
         raise ValueError(
             "This model computes in float64, but it is being traced (jit, grad or vmap) with JAX's x64 flag off. "
-            "Put `with jax.enable_x64(True):` around the outermost transform, or use `Ridge(..., dtype=float32)`."
+            "Put `with jax.enable_x64(True):` around the outermost transform, or use `Ridge(..., dtype=float32)` "
+            "with a lam that float32 resolves: below that, a float32 fit is made in float64."
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.core import eval_jaxpr
 from xxhash import xxh3_128
 
-from kernax.arrays import concrete, transforming
+from kernax.arrays import concrete
 from kernax.precision import full_precision
 
 # JAX keeps thousands of programs, each with tens of memory maps, and Linux ends a process at 65,530 maps.
@@ -24,7 +24,7 @@ _remembered: set[int] = set()
 
 def remember(key: Hashable) -> None:
     """Count something for which JAX will keep programs, and have it drop them all when there are too many."""
-    if hash(key) not in _remembered and len(_remembered) >= _MOST_REMEMBERED and not transforming():
+    if hash(key) not in _remembered and len(_remembered) >= _MOST_REMEMBERED:
         jax.clear_caches()
         _remembered.clear()
     _remembered.add(hash(key))

@@ -131,7 +131,7 @@ def test_tables_must_agree_on_their_columns():
             call()
 
 
-@pytest.mark.parametrize("table", [pa.table, pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("table", [pa.table, pa.record_batch, pd.DataFrame, pl.DataFrame])
 def test_every_kind_of_table_keeps_its_columns_in_order(table):
     columns = {"a": [0.0, 1.0, 2.0], "b": [5.0, 3.0, 4.0]}
     fit = kx.Ridge(kx.RBF()).fit(table(columns), [1.0, 2.0, 3.0])
@@ -145,13 +145,16 @@ def test_numbered_columns_count_only_if_they_are_reordered():
     assert np.array_equal(fit.predict(pd.DataFrame(np.eye(3)[:, 1:])), fit.predict(frame[[1, 2]]))
     with pytest.raises(ValueError, match="in that order"):
         fit.predict(frame[[2, 1]])
+    with pytest.raises(ValueError, match="in that order"):
+        fit.predict(frame[[0, 2]])
 
 
 @pytest.mark.parametrize("table", [pa.table, pd.DataFrame, pl.DataFrame])
 @pytest.mark.parametrize("dtype", ["datetime64[us]", "datetime64[ns]", "timedelta64[ms]"])
 def test_times_are_not_read_in_whatever_unit_they_are_stored(table, dtype):
-    with pytest.raises(ValueError, match=r"column 'when' holds .*Convert it"):
-        kx.Ridge(kx.RBF()).fit(table({"size": [1.0, 2.0], "when": np.array([1, 2], dtype)}), [1.0, 2.0])
+    for model in (kx.Ridge(kx.RBF()), KernelRidge()):
+        with pytest.raises(ValueError, match=r"column 'when' holds .*Convert it"):
+            model.fit(table({"size": [1.0, 2.0], "when": np.array([1, 2], dtype)}), [1.0, 2.0])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,7 @@ def test_times_are_not_read_in_whatever_unit_they_are_stored(table, dtype):
 def test_integers_that_a_float_would_merge_are_refused(estimator):
     steps = np.arange(20)
     stamps = 1_700_000_000_000_000_001 + steps[:, None] * [10**9, 50]
-    estimator.fit(stamps[:, :1], np.sin(steps))
+    assert len(estimator.fit(stamps[:, :1], np.sin(steps)).predict(stamps[:, 1:])) == 20
     with pytest.raises(ValueError, match=r"column 1 holds integers near 1\.7e\+18"):
         estimator.fit(stamps, np.sin(steps))
     with pytest.raises(ValueError, match="column 'ns' holds integers"):

@@ -76,7 +76,7 @@ def nested(depth):
     [
         (lambda: kx.Ridge(kx.RBF()).fit(*problems.curve()).sample(0, np.arange(40), 10**12), "Draw fewer"),
         (lambda: nested(2000), "nesting is limited to 50"),
-        (lambda: functools.reduce(lambda k, _: k * k + k, range(20), kx.RBF()), "parts is limited to 1,000"),
+        (lambda: functools.reduce(lambda k, _: k * k + k, range(20), kx.RBF()), "parts is limited to 10,000"),
         (lambda: kx.Polynomial(1000), "degree is limited to 100"),
         (lambda: kx.RBF() ** 10**9, "exponent is limited to 100"),
         (lambda: kx.SpectralMixture(10**9), "components is limited"),

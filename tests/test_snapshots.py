@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import kernax as kx
 from kernax import snapshots
+from kernax.estimators import KernelRegressor
 from tests import problems
 
 x, y = problems.curve()
@@ -37,8 +38,10 @@ class Stretch:
 
 
 class Stretched(kx.Radial):
+    half: float = 0.5
+
     def profile(self, r2):
-        return jnp.exp(-0.5 * r2 * SETTING["factor"] ** 2)
+        return jnp.exp(-self.half * r2 * SETTING["factor"] ** 2)
 
 
 def fit(kernel, **settings):
@@ -65,7 +68,8 @@ def test_a_new_fit_uses_the_new_function_and_an_old_one_the_old(either_engine, h
         function.array[:] = 3.0
     assert_stretched_by(fit(kernel), 3)
     assert_stretched_by(old, 1)
-    assert_stretched_by(copy.deepcopy(old), 1, [40])
+    for duplicate in (copy.copy, copy.deepcopy):
+        assert_stretched_by(duplicate(old), 1, [40])
     assert_allclose(kernel(x), kx.RBF(1 / 3)(x), atol=1e-12)
 
 
@@ -75,6 +79,12 @@ def test_objectives_and_tuning_use_the_new_function():
     SETTING["factor"] = 3.0
     assert_allclose(kx.LeaveOneOut()(model, x, y), kx.LeaveOneOut()(kx.Ridge(kx.RBF(1 / 3), 0.1), x, y))
     assert_allclose(kx.tune(model, x, y).model.kernel.factors[1].kernel.lengthscale, 3 * before, rtol=0.02)
+
+
+def test_an_estimators_error_bars_keep_the_old_function():
+    first, second = (KernelRegressor(kx.RBF().after(stretch)).fit(x[:, None], y) for _ in range(2))
+    expected, SETTING["factor"] = first.summary().error, 30.0
+    assert_allclose(second.summary().error, expected)
 
 
 def test_a_pickled_fit_is_held_to_the_function_that_it_first_finds():

@@ -180,7 +180,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
     def _leave_one_out(self) -> LeftOut | None:
         """Computed when first needed. None with one row, or if the system is singular."""
         if self.left_out_ is None:
-            model, (X, y, weight, _) = self.fit_.model, self.sample_
+            model, (X, y, weight, _) = self.fit_._pinned_model(), self.sample_
             if self.solver is None or model.solver.iterates:
                 model = replace(model, solver=Auto())
             if len(X) == 1:

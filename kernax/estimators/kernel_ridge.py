@@ -8,7 +8,7 @@ from sklearn import kernel_ridge
 from sklearn.utils import check_array, gen_batches
 
 from kernax.arrays import Array
-from kernax.checks import as_numbers, require_faithful_integers
+from kernax.checks import as_numbers, require_faithful_integers, require_no_times
 from kernax.estimators.nested import NestedKernelParameters
 from kernax.estimators.translation import translate_name, translate_object
 from kernax.estimators.validation import check_columns, numeric_targets, require_fitted
@@ -88,9 +88,12 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
     def _checked(self, X: Any, reset: bool) -> Any:
         array = X
         if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype == np.float64):
-            require_faithful_integers(X, "X")
+            require_no_times(X, "X")
+            if getattr(getattr(X, "dtype", None), "kind", "") in ("m", "M"):
+                raise ValueError(f"X holds {X.dtype}, not numbers. Convert it to numbers in a unit of your choice.")
             array = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
             array = check_array(array, ("csr", "csc"), dtype=np.float64, ensure_all_finite=issparse(X), input_name="X")
+            require_faithful_integers(X if reset else None, "X")
         array = _dense(array) if isinstance(self.kernel, Kernel) else array
         array = array if issparse(array) else as_numbers(array, "X")
         check_columns(self, X, reset)

@@ -58,7 +58,7 @@ def read_table(X: Any, known: tuple[Column, ...] | None = None) -> tuple[np.ndar
     """The result of `as_table` as a finite float64 matrix (n, d), read as the `known` columns were if there are any."""
     plain = isinstance(X, np.ndarray) and X.dtype.kind in "biuf"
     if plain and all(column.kind == "numbers" for column in known or ()):
-        require_faithful_integers(X, "X")
+        require_faithful_integers(None if known else X, "X")
         matrix = X.astype(np.float64, copy=False)
         columns = known or tuple(Column(f"x{index}") for index in range(X.shape[1]))
     else:
@@ -105,7 +105,7 @@ def _read(cells: _Cells, known: Column | None) -> tuple[np.ndarray, Column]:
     if known and kind != known.kind:
         raise ValueError(f"X: column {known.name!r} holds {kind}, but in training it held {known.kind}.")
     if kind == "numbers":
-        require_faithful_integers(values, f"X: column {cells.name!r}")
+        require_faithful_integers(None if known else values, f"X: column {cells.name!r}")
         return values.astype(np.float64), Column(cells.name)
     if kind == "durations":
         return values / _DAY, Column(cells.name, kind)

@@ -25,9 +25,8 @@ from kernax.precision import broadcasting, full_precision
 # Entries of the (rows, columns, d) intermediate that a kernel written on two points may hold at once.
 _PAIRWISE_ENTRIES = 1 << 22
 
-# Limits on a kernel's nesting and its parts, which keep well within Python's stack and a few seconds of tracing.
-_MOST_LEVELS = 50
-MOST_PARTS = 1000
+# Limits on a kernel's nesting and its parts, which keep within Python's stack and stop a part that doubles.
+_MOST_LEVELS, _MOST_PARTS = 50, 10_000
 
 # Each tile of a kernel with no closed form is a call to XLA.
 _COMPILED_COST = 14.0
@@ -58,7 +57,7 @@ class Kernel(Parametrised):
         level, depth, parts = self.child_kernels(), 1, 1
         while level:
             require_at_most(depth := depth + 1, _MOST_LEVELS, "The depth of a kernel's nesting")
-            require_at_most(parts := parts + len(level), MOST_PARTS, "The number of a kernel's parts")
+            require_at_most(parts := parts + len(level), _MOST_PARTS, "The number of a kernel's parts")
             level = tuple(child for kernel in level for child in kernel.child_kernels())
 
     @broadcasting

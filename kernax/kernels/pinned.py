@@ -1,21 +1,32 @@
 """Kernels that run a user's code, held to what that code computed when a job began."""
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kernax.arrays import Array, transforming
 from kernax.kernels.base import Kernel
 from kernax.kernels.input_maps import After, Mapped, with_floats_as
 from kernax.parameters import replace
+from kernax.precision import widest
 from kernax.snapshots import Snapshot
 
 
 class Pinned(Mapped):
-    """What `Kernel.pinned` puts in a kernel's place. It has the same leaves, and is never saved or pickled."""
+    """What `Kernel.pinned` puts in a kernel's place. It has the same leaves, and is never saved or pickled.
+
+    Attributes:
+        snapshots: One for each of the `dtypes` in which rows may come.
+    """
+
+    dtypes: tuple[np.dtype, ...] = eqx.field(static=True)
+    snapshots: tuple[Snapshot, ...] = eqx.field(static=True)
 
     def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
         return self
@@ -24,27 +35,35 @@ class Pinned(Mapped):
         return self.kernel.formula()
 
 
+def _for_each(dtypes: tuple[np.dtype, ...], take: Callable[[np.dtype], Snapshot]) -> tuple[Snapshot, ...]:
+    snapshots = []
+    for dtype in dtypes:
+        # Later, only a transform with the x64 flag off brings narrower rows.
+        with contextlib.nullcontext() if dtype == dtypes[0] else jax.enable_x64(False):
+            snapshots.append(take(dtype))
+    return tuple(snapshots)
+
+
 class PinnedAfter(Pinned):
-    """`After`, with a snapshot of its function for each of the `dtypes` in which rows may come."""
+    """`After`, which runs a snapshot in place of its function."""
 
     kernel: Kernel
     fn: Any
-    dtypes: tuple[np.dtype, ...] = eqx.field(static=True)
-    snapshots: tuple[Snapshot, ...] = eqx.field(static=True)
 
     @staticmethod
     def of(after: After, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
-        def snapshot(dtype: np.dtype) -> Snapshot:
-            # Later, only a transform with the x64 flag off brings narrower rows.
-            with contextlib.nullcontext() if dtype == dtypes[0] else jax.enable_x64(False):
-                arguments = with_floats_as(after.fn, dtype), np.zeros(columns, dtype)
-                return Snapshot(after.rest, lambda fn, x: replace(after, fn=fn).function(x), *arguments, anonymous=True)
+        def take(dtype: np.dtype) -> Snapshot:
+            arguments = with_floats_as(after.fn, dtype), np.zeros(columns, dtype)
+            return Snapshot(after.rest, lambda fn, x: replace(after, fn=fn).function(x), *arguments, anonymous=True)
 
-        snapshots = tuple(map(snapshot, dtypes))
-        if not snapshots[0].is_complete:
+        if not (snapshots := _for_each(dtypes, take))[0].is_complete:
             return after
-        inner = after.kernel.pinned(snapshots[0].result.size, dtypes)
-        return PinnedAfter(inner, after.fn, dtypes, snapshots)
+        return PinnedAfter(
+            kernel=after.kernel.pinned(snapshots[0].result.size, dtypes),
+            fn=after.fn,
+            dtypes=dtypes,
+            snapshots=snapshots,
+        )
 
     def transform(self, X: Array) -> Array:
         index = self.dtypes.index(X.dtype) if X.dtype in self.dtypes else 0
@@ -59,16 +78,21 @@ class PinnedOwn(Pinned):
     """A kernel of the user's own class. Its tiles are traced for each shape, so a change can only be refused."""
 
     kernel: Kernel
-    snapshot: Snapshot = eqx.field(static=True)
-    row: jax.ShapeDtypeStruct = eqx.field(static=True)
+    widths: tuple[np.dtype, ...] = eqx.field(static=True)
 
     @staticmethod
     def of(kernel: Kernel, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
-        row = jax.ShapeDtypeStruct((1, columns), dtypes[0])
-        return PinnedOwn(kernel, snapshot, row) if (snapshot := _formula(kernel, row)).is_complete else kernel
+        snapshots = _for_each(dtypes, partial(_formula, kernel, columns))
+        return (
+            PinnedOwn(kernel=kernel, dtypes=dtypes, snapshots=snapshots, widths=(widest(), *dtypes[1:]))
+            if snapshots[0].is_complete
+            else kernel
+        )
 
     def transform(self, X: Array) -> Array:
-        if transforming() and X.dtype == self.row.dtype and _formula(self.kernel, self.row) != self.snapshot:
+        # A snapshot can be taken again only with the x64 flag as it was, which its entry of `widths` shows.
+        comparable = transforming() and (X.dtype, widest()) in zip(self.dtypes, self.widths, strict=True)
+        if comparable and _formula(self.kernel, X.shape[1], X.dtype) not in self.snapshots:
             raise ValueError(
                 f"{type(self.kernel).__name__} reads a value that has changed since this fit was made. Fit again, and "
                 "to keep several fits, make that value a field of the kernel."
@@ -79,7 +103,12 @@ class PinnedOwn(Pinned):
         return self.kernel.feature_count(columns)
 
 
-def _formula(kernel: Kernel, row: jax.ShapeDtypeStruct) -> Snapshot:
-    # Placeholders of one type, so that the snapshot is the same whether the parameters are traced or not.
-    blank = jax.tree.map(lambda a: np.zeros(a.shape, row.dtype) if eqx.is_inexact_array(a) else a, kernel)
-    return Snapshot(kernel, type(kernel).own_formula, blank, np.zeros(row.shape, row.dtype))
+def _formula(kernel: Kernel, columns: int, dtype: np.dtype) -> Snapshot:
+    # Placeholders of fixed types, so that the snapshot is the same whether the leaves are numbers, arrays or traced.
+    def blank(leaf: Any) -> Any:
+        kind = jnp.result_type(leaf) if eqx.is_array_like(leaf) else None
+        narrow = {"f": dtype, "i": np.int32}.get(getattr(kind, "kind", ""), kind)
+        return np.zeros(np.shape(leaf), narrow) if isinstance(kind, np.dtype) else leaf
+
+    blanked = jax.tree.map(blank, kernel)
+    return Snapshot(blanked, type(kernel).own_formula, blanked, np.zeros((1, columns), dtype))

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot
-from kernax.kernels.base import MOST_PARTS, Kernel, positive_integer
+from kernax.kernels.base import Kernel, positive_integer
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
 from kernax.parameters import Declared, nonnegative, positive, replace
@@ -17,7 +17,7 @@ from kernax.parameters import Declared, nonnegative, positive, replace
 # Columns that are fused into one pass over a tile. More would only lengthen compilation.
 _FUSED = 4
 
-_MOST_COLUMNS = 10_000
+_MOST_COMPONENTS, _MOST_COLUMNS = 1000, 10_000
 
 
 class SpectralMixture(Kernel):
@@ -56,7 +56,7 @@ class SpectralMixture(Kernel):
         given = [_as_array(value) for value in (weight, frequency, lengthscale)]
         lengths = [len(value) for value in given if value is not None and value.ndim]
         count = [*lengths, 3][0] if components is None else components
-        count = positive_integer("SpectralMixture: components", MOST_PARTS)(count)
+        count = positive_integer("SpectralMixture: components", _MOST_COMPONENTS)(count)
         width = () if columns is None else (positive_integer("SpectralMixture: columns", _MOST_COLUMNS)(columns),)
         ones = np.ones((count, *width))
         defaults = np.full(count, 1 / count), np.cumsum(ones, axis=0) / count, ones

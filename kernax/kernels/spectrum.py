@@ -24,7 +24,8 @@ class Spectrum:
     """The power of y (n,), less its trend, along x (n,). These may be a sample of `rows` rows.
 
     Attributes:
-        frequencies: In cycles per unit, up to what the smallest gap resolves, and to two cycles for each row.
+        frequencies: In cycles per unit, up to what the smallest gap resolves, and to two cycles for each row
+            or, if more, one for each typical gap.
         power: At each frequency.
         tones: The frequencies of the likeliest single waves, the best first.
         fundamentals: The same for cycles of any shape.
@@ -36,9 +37,15 @@ class Spectrum:
             self.frequencies = self.tones = self.fundamentals = np.array([0.5 / (np.ptp(x) or 1.0)])
             self.power = np.ones(1)
             return
-        span = distinct[-1] - distinct[0]
-        position = (x - distinct[0]) / span
-        count = int(_OVERSAMPLING * np.clip(span / 2 / np.diff(distinct).min(), 2, min(2 * rows, _MOST_CYCLES))) + 1
+        gaps = np.diff(distinct)
+        highest = min(0.5 / gaps.min(), max(2 * rows / np.ptp(distinct), 1 / np.median(gaps)))
+        # Rows that lie far from the rest must not use up the cycles.
+        ends = np.searchsorted(distinct, distinct + _MOST_CYCLES * np.median(gaps) * 2, side="right")
+        first = np.argmax(ends - np.arange(len(ends)))
+        inside = (distinct[first] <= x) & (x <= distinct[ends[first] - 1])
+        span = np.ptp(x[inside])
+        position, y = (x[inside] - distinct[first]) / span, y[inside]
+        count = int(_OVERSAMPLING * np.clip(highest * span, 2, _MOST_CYCLES)) + 1
         bins = next_fast_len(_BINS_PER_CYCLE * count, real=True)
         detrended = y - np.polynomial.Polynomial.fit(position, y, 1)(position)
         binned = np.bincount(np.rint(position * bins / _OVERSAMPLING).astype(int), detrended, bins)

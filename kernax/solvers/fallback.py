@@ -12,8 +12,9 @@ from kernax.precision import to_numpy
 from kernax.solvers.base import Solution, Solver, SolverError
 from kernax.solvers.problem import Problem
 
-# A float32 variance errs by about 1e-6 of k(x, x), which must stay small beside the noise.
-LEAST_SINGLE_LAM = 2e-4
+# A float32 variance errs by about 1e-6 of k(x, x), and can be as small as λ over the number of near rows. So λ must be
+# this share of k(x, x) for each row, counting no fewer and no more than these.
+_LAM_PER_ROW, _COUNTED_ROWS = 2e-6, (100, 1000)
 
 
 def solve(plan: tuple[Solver, ...], problem: Problem) -> Solution:
@@ -57,7 +58,8 @@ def solve_if_resolved(plan: tuple[Solver, ...], problem: Problem) -> Solution | 
     if problem.dtype != np.float32 or transforming() or not plan[0].rounds_to_dtype:
         return solve(plan, problem)
     sample = problem.data.subset(slice(None, None, -(-len(problem.data.X) // 1024)))
-    if problem.lam < LEAST_SINGLE_LAM * np.max(np.asarray(problem.kernel.diag(sample.X)) * sample.weight):
+    least = _LAM_PER_ROW * np.clip(len(problem.data.X), *_COUNTED_ROWS)
+    if problem.lam < least * np.max(np.asarray(problem.kernel.diag(sample.X)) * sample.weight):
         return None
     try:
         solution = solve(plan[:1], problem)

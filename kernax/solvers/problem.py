@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from kernax.arrays import Array, dot, stop_gradient, transforming, xp
+from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
 from kernax.device import on_cpu
 from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
@@ -19,6 +19,9 @@ MEANS = ("zero", "constant", "linear")
 
 # A direction of X is real if it varies by this many times the rounding of its columns.
 _RANK_MARGIN = 4
+
+# It is faint below this share of the strongest, and then needs so many standard errors of effect on an output.
+_FAINT, _SIGNIFICANT, _MOST_TESTED_OUTPUTS = 2e-6, 4, 64
 
 
 class Trend(Struct):
@@ -51,7 +54,8 @@ class Trend(Struct):
         origin = data.X[heaviest].astype(widest())
         size = min(padded_size(len(data.X)), 4096 if on_cpu() else 65536)
         with engine(host_available()):
-            return Trend(kind, offset, *_whiten(origin, Pass(_triangle, size, join_triangles).over(data, origin)[0]))
+            root = Pass(_triangle, size, join_triangles).over(data, (origin, offset))[0]
+            return Trend(kind, offset, *_whiten(origin, root, (data.weight > 0).sum()))
 
     def basis(self, X: Array, dtype: Any) -> Array:
         """H(X), of shape (n, q)."""
@@ -61,23 +65,30 @@ class Trend(Struct):
         return xp.hstack([constant, dot(X - self.centre, self.whitening).astype(dtype)])
 
 
-def _triangle(origin: Array, chunk: Data) -> tuple[Array, None]:
-    return weighted_triangle(xp.column_stack([xp.ones_like(chunk.weight), chunk.X - origin]), chunk.weight), None
+def _triangle(origins: tuple[Array, Array], chunk: Data) -> tuple[Array, None]:
+    columns = xp.ones_like(chunk.weight), chunk.X - origins[0], (chunk.y - origins[1])[:, :_MOST_TESTED_OUTPUTS]
+    return weighted_triangle(xp.column_stack(columns), chunk.weight), None
 
 
 @program
-def _whiten(origin: Array, root: Array) -> tuple[Array, Array]:
-    """The centre and the whitening, from the R of [1, X − origin]. Unlike a covariance, it keeps every digit of X."""
-    centre, deviations = origin + root[0, 1:] / root[0, 0], root[1:, 1:] / xp.abs(root[0, 0])
+def _whiten(origin: Array, root: Array, rows: Array) -> tuple[Array, Array]:
+    """The centre and the whitening, from the R of [1, X − origin, y]. Unlike a covariance, it keeps every digit."""
+    inputs, outputs, root = slice(1, len(origin) + 1), slice(len(origin) + 1, None), root / root[0, 0]
+    centre, deviations = origin + root[0, inputs], root[inputs, inputs]
     spread = xp.linalg.norm(deviations, axis=0)
     # A column's entries are rounded in proportion to their size, however little they vary.
-    rounding = _RANK_MARGIN * xp.finfo(root.dtype).eps * (xp.abs(centre) + len(root) * spread)
+    rounding = _RANK_MARGIN * xp.finfo(root.dtype).eps * (xp.abs(centre) + len(origin) * spread)
     inverse_spread = xp.where(spread > rounding, 1 / spread, 0)
     with full_precision():
-        _, values, directions = xp.linalg.svd(deviations * inverse_spread)
+        images, values, directions = xp.linalg.svd(deviations * inverse_spread)
     directions = inverse_spread[:, None] * directions.T
     floor = xp.linalg.norm(rounding[:, None] * directions, axis=0)
-    return centre, directions * xp.where((values > floor) & (floor > 0), 1 / values, 0)
+    # A faint direction may be no more than the rounding of columns that were stored in float32, or to a few places.
+    # It is kept if y follows it.
+    explained, left = xp.abs(dot(images.T, root[inputs, outputs])), xp.linalg.norm(root[outputs, outputs], axis=0)
+    followed = xp.any(explained * safe_sqrt(rows - len(origin) - 1.0) > _SIGNIFICANT * left, axis=1)
+    real = (values > floor) & (floor > 0) & (followed | (values > _FAINT * values[0]))
+    return centre, directions * xp.where(real, 1 / values, 0)
 
 
 class Problem(Struct):

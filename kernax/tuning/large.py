@@ -28,7 +28,7 @@ def search_in_stages(
     """Search on `limit` random rows, then use all the rows: for every parameter if that is affordable, or for λ."""
     model, likelihood = search.space.template, objective.is_likelihood
     objective = objective.with_fixed_folds(np.reshape(data.y, (len(data.y), *output_shape)))
-    index = rows_at_every_scale(data, limit, search.rng)
+    index = rows_at_every_scale(model.kernel, data, limit, search.rng)
     solver = model.solver.on_subset(limit)
     search.tol *= _LIKELIHOOD_TOL_FACTOR if likelihood else _SUBSET_TOL_FACTOR
     name = f"{objective.name} on a random {limit:,} rows"

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kernax.arrays import Array
+from kernax.kernels.base import Kernel
 from kernax.objectives.base import random_rows
 from kernax.solvers.rows import Data
 
@@ -11,6 +12,8 @@ _WIDER_GAPS = 1.4
 
 _PATCHES = 4
 
+_TELLING_SHARE = 0.01
+
 # Standard errors of agreement between neighbours that call for a closer look.
 _SIGNIFICANT = 1.0
 
@@ -18,16 +21,23 @@ _SIGNIFICANT = 1.0
 _CHUNK_ROWS = 1 << 16
 
 
-def is_local(count: int, data: Data, ratio: float = _WIDER_GAPS) -> bool:
-    """Whether `count` neighbouring rows lie much closer together than as many random ones."""
-    return (len(data.X) / count) ** (1 / data.X.shape[1]) >= ratio
+def telling_columns(kernel: Kernel, X: Array, share: float = _TELLING_SHARE) -> np.ndarray:
+    """The columns along which the kernel varies by over a `share` of the most; all, if it has no lengthscales."""
+    sample = np.asarray(X[:: -(-len(X) // _CHUNK_ROWS)], float)
+    variation = kernel.column_sharpness(X.shape[1])[1] * np.var(sample - sample[0], axis=0)
+    return np.flatnonzero(variation > share * variation.max()) if variation.any() else np.arange(X.shape[1])
 
 
-def nearest_first(X: Array, row: int) -> np.ndarray:
-    """The row numbers of X by their distance from one row, with each column in units of its spread."""
-    centre = np.asarray(X[row], float)
-    spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS)] - centre, axis=0)
-    chunks = (X[start : start + _CHUNK_ROWS] - centre for start in range(0, len(X), _CHUNK_ROWS))
+def is_local(count: int, rows: int, columns: np.ndarray, ratio: float = _WIDER_GAPS) -> bool:
+    """Whether `count` neighbours among so many rows lie much closer together, in these columns, than random ones."""
+    return len(columns) > 0 and (rows / count) ** (1 / len(columns)) >= ratio
+
+
+def nearest_first(X: Array, row: int, columns: np.ndarray) -> np.ndarray:
+    """The row numbers of X by their distance from one row in these columns, each in units of its spread."""
+    centre = np.asarray(X[row, columns], float)
+    spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS), columns] - centre, axis=0)
+    chunks = (X[start : start + _CHUNK_ROWS, columns] - centre for start in range(0, len(X), _CHUNK_ROWS))
     return np.argsort(np.concatenate([chunk**2 @ np.where(spread > 0, spread, 1) ** -2 for chunk in chunks]))
 
 
@@ -39,14 +49,16 @@ def neighbours_agree(X: Array, residual: np.ndarray) -> bool:
     return bool(products.sum() > _SIGNIFICANT * np.linalg.norm(products))
 
 
-def rows_at_every_scale(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
+def rows_at_every_scale(kernel: Kernel, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
     """`count` rows of positive weight: at random, or mostly in patches where random ones would lie far apart."""
     index = random_rows(data, count, rng)
-    if not is_local(count, data, _WIDER_GAPS**2):
+    columns = telling_columns(kernel, data.X, 0)
+    if not is_local(count, len(data.X), columns, _WIDER_GAPS**2):
         return np.sort(index)
     size = 3 * count // 4 // _PATCHES
     patches = (
-        order[data.weight[order] > 0][:size] for order in (nearest_first(data.X, row) for row in index[:_PATCHES])
+        order[data.weight[order] > 0][:size]
+        for order in (nearest_first(data.X, row, columns) for row in index[:_PATCHES])
     )
     chosen = np.unique(np.concatenate([*patches]))
     return np.union1d(chosen, index[~np.isin(index, chosen)][: count - len(chosen)])

@@ -6,6 +6,7 @@ import numpy as np
 
 from kernax.arrays import Array, xp
 from kernax.parameters import Declared, Parametrised, positive
+from kernax.precision import broadcasting
 
 
 class LogNormal(Parametrised):
@@ -23,6 +24,7 @@ class LogNormal(Parametrised):
 
     closed_form: ClassVar[bool] = True
 
+    @broadcasting
     def __call__(self, value: Array) -> Array:
         return -0.5 * (xp.log(value / self.median) / self.sigma) ** 2 - xp.log(self.sigma * np.sqrt(2 * np.pi))
 

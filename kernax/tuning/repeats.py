@@ -8,20 +8,22 @@ from kernax.solvers.rows import Data
 # Past this many rows, the subset that is tuned on seldom holds a row with its copy.
 _MOST_ROWS = 1 << 20
 
+_FEWEST_VALUES, _MOST_DIFFERING = 10, 0.1
+
 
 def merge_copies(data: Data) -> Data:
     """The data with the weights of each row's copies moved on to it, which changes no fit.
 
-    Nothing is merged if most repeated inputs also have differing y, since equal ones are then ties of a rounded y.
+    Nothing is merged if y has few values, or often differs at a repeated input: equal rows are then chance ties.
     """
-    if len(data.X) > _MOST_ROWS or len(np.unique(data.y[:, 0])) == len(data.y):
+    if len(data.X) > _MOST_ROWS or not _FEWEST_VALUES <= len(np.unique(data.y[:, 0])) < len(data.y):
         return data
     used = np.flatnonzero(data.weight)
     inputs = _labels(data.X[used])
     whole = _labels(np.column_stack([inputs, data.y[used]]))
     first = np.unique(whole, return_index=True)[1]
     repeated, differing = np.bincount(inputs) > 1, np.bincount(inputs[first]) > 1
-    if 2 * differing.sum() >= repeated.sum():
+    if differing.sum() >= _MOST_DIFFERING * repeated.sum():
         return data
     weight = np.zeros(len(data.X))
     weight[used[first]] = np.bincount(whole, data.weight[used])

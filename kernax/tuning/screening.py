@@ -18,7 +18,7 @@ from kernax.solvers import Cholesky
 from kernax.solvers.rows import Data
 from kernax.tuning.evaluator import Evaluator
 from kernax.tuning.newton import descend, same_optimum
-from kernax.tuning.patches import is_local, nearest_first, neighbours_agree
+from kernax.tuning.patches import is_local, nearest_first, neighbours_agree, telling_columns
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
 from kernax.tuning.starts import Guesser, has_rival_optima, wave_count
@@ -175,23 +175,28 @@ def propose(
     winner = own if own.value < finishers[0].value + 2 * _SUBSET_TOL else finishers[0]
     close = [runner for runner in finishers if runner.value < winner.value + _CLOSE_NATS and rows > count]
     rivals = [runner for runner in dict.fromkeys([*close[: _MOST_CLOSE + 1], own]) if runner in finishers]
+    # An optimizer that begins at a proposal's origin is offered the user's values anyway.
+    own.origin = best
     proposals = [course.carry_up(winner)]
     proposals += [
         Proposal(space.model(r.origin), r.point.model, None) for r in rivals if not same_optimum(r.point, winner.point)
     ]
 
-    if rows > count and is_local(patch_count, data):
-        near = data.subset(nearest_first(data.X, 0))
+    columns = telling_columns(proposals[0].model.kernel, data.X)
+    if rows > count and is_local(patch_count, rows, columns):
+        near = data.subset(nearest_first(data.X, 0, columns))
         proposals += _from_patch(
-            _Course(space, near, patch_count, best, record, typical=False), proposals[0], starts, rng
+            _Course(space, near, patch_count, best, record, typical=False), proposals[0], columns, starts, rng
         )
     return proposals
 
 
-def _from_patch(patch: _Course, leader: Proposal, starts: int, rng: np.random.Generator) -> list[Proposal]:
+def _from_patch(
+    patch: _Course, leader: Proposal, columns: np.ndarray, starts: int, rng: np.random.Generator
+) -> list[Proposal]:
     """A random subset hides whatever is finer than its gaps. This is what neighbouring rows show, if it differs."""
     space, rows = patch.space, patch.data.subset(slice(patch.count))
-    if not wave_count(space) and not neighbours_agree(rows.X, patch.residual(leader.model)):
+    if not wave_count(space) and not neighbours_agree(rows.X[:, columns], patch.residual(leader.model)):
         return []
     runner, guesser = _Runner(patch.evaluator, space.vector(leader.model)), Guesser(space, rows, patch.count, rng)
     before, (best, *others) = runner.value, guesser.guesses(starts)

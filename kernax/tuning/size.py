@@ -11,8 +11,9 @@ from kernax.solvers.rows import Data
 # Where rounding holds the noise's variance above this share of y's, the model is not to be trusted.
 _MOST_ROUNDING = 1e-4
 
-# From this share on, tuning may settle on pure noise without ever reaching λ's floor.
-_HOPELESS_ROUNDING = 0.1
+# If y's level is the cause, it is an error from the first share on. From the second, tuning may settle on pure noise
+# without ever reaching λ's floor.
+_REFUSED_ROUNDING, _HOPELESS_ROUNDING = 1e-3, 0.1
 
 
 def frees_scale(model: Ridge, objective: Objective, data: Data, lam_is_free: bool) -> tuple[bool, bool]:
@@ -31,11 +32,11 @@ def rounding_hides_noise(model: Ridge, data: Data, floored: bool) -> bool:
     """Whether a tuned model's λ is at a floor that is far from negligible. It raises if y's level is the cause."""
     _, y, weight = data.subset(random_rows(data, 4096, np.random.default_rng(0)))
     variance, level = (y.astype(float) - y[0]).var(axis=0).mean(), np.mean(y.mean(axis=0, dtype=float) ** 2)
-    allowed = (_MOST_ROUNDING if floored else _HOPELESS_ROUNDING) * variance
+    allowed = (_REFUSED_ROUNDING if floored else _HOPELESS_ROUNDING) * variance
     has_features = np.isfinite(model.kernel.feature_count(data.X.shape[1]))
     if model.mean == "zero" and (floored or not has_features) and 0 < allowed < least_noise(np.dtype(float)) * level:
         raise ValueError(
             f"y lies {np.sqrt(level / variance):.2g} standard deviations from 0, and a kernel that large hides the "
             'noise in its rounding. Use Ridge(..., mean="constant").'
         )
-    return floored and bool(0 < allowed < model.lam * model.scale.mean() / np.median(weight))
+    return floored and bool(0 < _MOST_ROUNDING * variance < model.lam * model.scale.mean() / np.median(weight))

@@ -133,5 +133,5 @@ def tune(
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     record.model = replace(record.model, dtype=model.dtype)
     if rounding_hides_noise(record.model, data, floored) and objective.is_likelihood:
-        outcome = False, 'The kernel is so large that its rounding hides the noise. Centre X, or use mean="linear".'
+        outcome = False, "The kernel is so large that its rounding hides the noise. Centre X, or fit a mean."
     return record.result(*outcome)

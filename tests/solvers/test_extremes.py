@@ -38,6 +38,13 @@ def test_a_linear_mean_drops_a_direction_that_is_only_rounding():
     assert_allclose(model.fit(wider, y).predict(wider), model.fit(X, y).predict(X), atol=1e-5)
 
 
+@pytest.mark.parametrize("rounded", [lambda X: X.astype(np.float32), lambda X: X.round(8)], ids=["float32", "decimal"])
+def test_a_linear_mean_does_not_fit_the_rounding_of_stored_columns(rounded):
+    shares = np.random.default_rng(0).dirichlet(np.ones(3), 40)
+    fits = (kx.Ridge(kx.RBF(), 0.1, "linear").fit(X, y) for X in (rounded(shares), shares))
+    assert_allclose(*(fit.predict([[0.33, 0.33, 0.33]]) for fit in fits), atol=1e-4)
+
+
 def prediction(solver, kernel=kx.RBF()):
     return lambda weight: kx.Ridge(kernel, 0.1, "constant", solver).fit(x, y, weight).predict(z).sum()
 
@@ -105,5 +112,6 @@ def test_a_wild_target_does_not_loosen_an_iteration(monkeypatch, solver, row):
 def test_the_root_of_a_variance_has_a_finite_gradient_at_the_data(x64):
     points = np.linspace(0, 15, 16)
     fit = kx.Ridge(kx.RBF(), 0.0).fit(points, np.sin(points))
-    slopes = jax.vmap(jax.grad(lambda point: fit.variance(point[None])[0] ** 0.5))(points)
-    assert np.all(np.abs(slopes) < 1)
+    for derivative in (jax.grad, jax.jacfwd):
+        slopes = jax.vmap(derivative(lambda point: fit.variance(point[None])[0] ** 0.5))(points)
+        assert np.all(np.abs(slopes) < 1)

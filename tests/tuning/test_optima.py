@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
@@ -39,8 +40,14 @@ def test_drawn_problems_end_where_a_descent_from_the_truth_does(seed):
 
 @pytest.mark.parametrize(
     ("times", "period"),
-    [(np.arange(3650.0), 7), (np.arange(900.0), 2.3), (1.7e9 + rng.uniform(0, 1e6, 500), 1357.0)],
-    ids=["weeks", "near the limit", "more cycles than rows"],
+    [
+        (np.arange(3650.0), 7),
+        (np.arange(900.0), 2.3),
+        (1.7e9 + rng.uniform(0, 1e6, 500), 1357.0),
+        (np.r_[0, 1e7 + np.arange(300)], 7),
+        ((431 * np.arange(10)[:, None] ** 2 + np.arange(40.0)).ravel(), 7),
+    ],
+    ids=["weeks", "near the limit", "more cycles than rows", "a stray row", "bursts"],
 )
 def test_a_period_is_found_however_many_cycles_there_are(times, period):
     targets = np.sin(2 * np.pi * times / period) + 0.2 * np.random.default_rng(1).normal(size=len(times))
@@ -104,9 +111,23 @@ def test_screening_sees_scales_that_a_random_subset_hides(unit):
     assert kx.tune(MODEL, unit * t, targets).loss < kx.tune(MODEL, t, targets, starts=0).loss + 0.1
 
 
-def test_so_does_the_subset_of_a_large_problem():
+def test_columns_that_the_fine_term_ignores_do_not_blur_it():
+    t, targets = two_scales(800)
+    X, model = (
+        np.column_stack([t, rng.normal(size=(800, 3))]),
+        kx.Ridge(1.0 * kx.RBF().on(0) + 1.0 * kx.Linear().on([1, 2, 3])),
+    )
+    assert kx.tune(model, X, targets).loss < kx.tune(model, X, targets, starts=0).loss + 0.1
+
+
+def test_optax_does_not_begin_at_poor_values_that_won_by_a_tie():
+    result = kx.tune(MODEL, x, 1000 * y, optimizer=optax.adam(0.05))
+    assert result.loss < kx.tune(MODEL, x, 1000 * y).loss + 0.1
+
+
+def test_the_subset_of_a_large_problem_keeps_fine_scales():
     result = kx.tune(MODEL, *two_scales(3000), max_rows=300)
-    assert result.model.kernel.factors[1].lengthscale < 5 and result.loss < 0.03
+    assert result.model.kernel.factors[1].lengthscale < 5 and result.model.lam < 0.02
 
 
 def test_one_fine_column_is_found_among_idle_ones():
@@ -193,6 +214,12 @@ def test_copied_rows_do_not_drive_the_noise_to_zero(objective):
 def test_ties_of_a_rounded_y_are_not_copies():
     result = kx.tune(MODEL, np.round(x), np.round(np.sin(np.round(x)) + 5 * noise))
     assert result.loss_name == "MarginalLikelihood" and 0.45 < np.sqrt(result.model.lam) < 0.7
+
+
+def test_ties_of_a_binary_y_are_not_copies():
+    inputs = rng.integers(200, size=300)
+    result = kx.tune(kx.Ridge(1.0 * kx.RBF(), mean="constant"), inputs, rng.random(300) < 0.1 + 0.8 * (inputs > 100))
+    assert result.loss_name == "MarginalLikelihood" and 0.06 < result.model.lam < 0.13
 
 
 def test_float32_finds_noise_below_its_own_rounding():
