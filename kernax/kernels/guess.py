@@ -23,6 +23,7 @@ class Guess(NamedTuple):
         used: The frequencies that other parts of the kernel have taken.
         fine: Whether the best guess should be for the finest or faintest structure that the data shows.
         beats: Whether waves multiply, so that peaks lie at the sums and differences of their frequencies.
+        cycles: If not 0, how many cycles the first period is to have across the data.
     """
 
     X: np.ndarray
@@ -34,6 +35,7 @@ class Guess(NamedTuple):
     used: list | None = None
     fine: bool = False
     beats: bool = False
+    cycles: float = 0.0
 
     def factor(self, low: float, high: float) -> float:
         """1 for the best guess; otherwise a log-uniform draw from [low, high]."""
@@ -73,8 +75,11 @@ class Guess(NamedTuple):
 
     def period(self, column: int) -> float:
         """The likeliest period that no other part has taken; otherwise a drawn one, or one beyond the data."""
+        span = float(np.ptp(self.X[:, column])) or 1.0
+        if self.cycles and not self.used:
+            return 1 / self._one_of(np.array([self.cycles / span]))
         if self.rng is not None and self.rng.random() < 0.2:
-            return self.factor(0.5, 4) * (float(np.ptp(self.X[:, column])) or 1.0)
+            return self.factor(0.5, 4) * span
         frequency = self._one_of(self.spectrum(column).fundamentals)
         return (1 if self.rng is None else self.rng.choice([1, 1, 1, 1, 2, 3])) / frequency
 

@@ -119,7 +119,7 @@ class SpectralMixture(Kernel):
         frequency = frequency if self.frequency.ndim == 2 else frequency.max(axis=1)
         return replace(
             self,
-            weight=guess.variance * shares / shares.sum(),
+            weight=guess.variance * shares / shares.sum() / (10 if guess.fine else 1),
             frequency=np.where(self.frequency > 0, frequency, 0.0),
             lengthscale=lengthscale if self.lengthscale.ndim == 2 else np.sqrt(np.mean(lengthscale**2, axis=1)),
         ), guess.variance

@@ -16,7 +16,7 @@ from kernax.objectives.likelihood import LikelihoodLoss
 from kernax.parameters import replace
 from kernax.solvers import Cholesky
 from kernax.solvers.rows import Data
-from kernax.tuning.evaluator import Evaluator
+from kernax.tuning.evaluator import Evaluator, Point
 from kernax.tuning.newton import descend, same_optimum
 from kernax.tuning.patches import is_local, nearest_first, neighbours_agree, telling_columns
 from kernax.tuning.result import Record
@@ -58,9 +58,13 @@ class Proposal(NamedTuple):
 
 
 class _Runner:
-    def __init__(self, evaluator: Evaluator, vector: np.ndarray, origin: np.ndarray | None = None):
+    def __init__(
+        self, evaluator: Evaluator, vector: np.ndarray, origin: np.ndarray | None = None, rival: Point | None = None
+    ):
         self.origin, self.point = vector if origin is None else origin, evaluator(vector)
-        self.descent = descend(evaluator, self.point, _SUBSET_TOL if evaluator.anchor else _SUBSET_TOL / 10)
+        self.descent = descend(
+            evaluator, self.point, _SUBSET_TOL if evaluator.anchor else _SUBSET_TOL / 10, rival=rival
+        )
 
     @property
     def value(self) -> float:
@@ -101,9 +105,9 @@ class _Course:
         loss = cast(LikelihoodLoss, self.evaluator.loss)
         return np.nan_to_num(loss.run(LikelihoodLoss.coefficients, model)[: self.count])
 
-    def race(self, vectors: Iterable[np.ndarray], kept: list[_Runner]) -> list[_Runner]:
+    def race(self, vectors: Iterable[np.ndarray], kept: list[_Runner], rival: Point | None = None) -> list[_Runner]:
         """The runners that finish, the best first. Those that are `kept` drop out only by meeting a better one."""
-        runners = [*(_Runner(self.evaluator, vector) for vector in vectors), *kept]
+        runners = [*(_Runner(self.evaluator, vector, rival=rival) for vector in vectors), *kept]
         runners = sorted((runner for runner in runners if np.isfinite(runner.value)), key=lambda runner: runner.value)
         close = _CLOSE_NATS * (self.count < len(self.data.X) and has_rival_optima(self.space))
         for steps, share in _CHEAP_ROUNDS if len(self.data.X) <= _CHEAP_ROWS else _ROUNDS:
@@ -119,30 +123,32 @@ class _Course:
             ]
         return runners
 
-    def vary(self, finishers: list[_Runner], guesser: Guesser) -> list[_Runner]:
+    def vary(self, finishers: list[_Runner], guesser: Guesser, wide: bool = True) -> list[_Runner]:
         """The finishers, the best first, with those that changing one part of the winner at a time leads to."""
         multimodal = wave_count(self.space) > 0
         for _ in range(_MOST_VARIED_ROUNDS * has_rival_optima(self.space)):
             winner = finishers[0].point
-            vectors = list(guesser.exchanges(winner.vector))
+            vectors = list(guesser.exchanges(winner.vector)) if wide else []
             if multimodal:
-                varied = guesser.variations(winner.vector, self.data.X[: self.count], self.residual(winner.model))
+                varied = guesser.variations(winner.vector, self.data.X[: self.count], self.residual(winner.model), wide)
                 varied = (vector for vector in varied if not same_optimum(winner._replace(vector=vector), winner))
-                vectors += self.best_of(varied, _VARIED_RUNNERS)
-            finishers = self.race(vectors, finishers)
+                vectors += self.best_of(varied, _VARIED_RUNNERS if wide else 1)
+            finishers = self.race(vectors, finishers, None if wide else winner)
             if finishers[0].value > winner.value - 1 or not multimodal:
                 break
         return finishers
 
-    def carry_up(self, winner: _Runner) -> Proposal:
-        """Refine on more and more of the rows."""
+    def carry_up(self, winner: _Runner, guesser: Guesser | None = None) -> Proposal:
+        """Refine on more and more of the rows. With a `guesser`, end by looking in them all for fainter waves."""
         course, rows = self, len(self.data.X)
-        for size in (rows // 16, rows // 4, rows // 2):
-            if size >= 2 * course.count:
+        for size in (rows // 16, rows // 4, rows // 2, *[rows] * (guesser is not None)):
+            if size >= 2 * course.count or size == rows > course.count:
                 larger = _Course(self.space, self.data, size, self.centre, self.record, self.typical)
                 if np.isfinite((runner := _Runner(larger.evaluator, winner.point.vector, winner.origin)).value):
                     runner.advance(10)
                     (course := larger).note(winner := runner)
+        if guesser is not None and course is not self:
+            winner = course.vary([winner], guesser, wide=False)[0]
         curvature = None if winner.point.curvature is None else winner.point.curvature / course.count
         return Proposal(self.space.model(winner.origin), winner.point.model, curvature)
 
@@ -167,7 +173,7 @@ def propose(
     course = _Course(space, data, min(count, rows), best, record)
     own = _Runner(course.evaluator, given)
     others = course.best_of(others, starts if rows <= _CHEAP_ROWS else (starts - 1) // 2)
-    finishers = course.race([best, *others], [own])
+    finishers = course.race([best, *others, *course.best_of(guesser.long_cycles(), 1)], [own])
     if not finishers:
         return []
     finishers = course.vary(finishers, guesser)
@@ -177,7 +183,7 @@ def propose(
     rivals = [runner for runner in dict.fromkeys([*close[: _MOST_CLOSE + 1], own]) if runner in finishers]
     # An optimizer that begins at a proposal's origin is offered the user's values anyway.
     own.origin = best
-    proposals = [course.carry_up(winner)]
+    proposals = [course.carry_up(winner, guesser if multimodal else None)]
     proposals += [
         Proposal(space.model(r.origin), r.point.model, None) for r in rivals if not same_optimum(r.point, winner.point)
     ]

@@ -16,7 +16,9 @@ from kernax.tuning.space import Slot, Space
 _GUESS_ROWS = 4096
 
 # A cycle can lock on to one of its harmonics, or to a multiple of its period.
-_PERIOD_RATIOS = (2, 3, 4, 5, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 3 / 2, 2 / 3)
+_PERIOD_RATIOS = (2, 3, 1 / 2, 1 / 3, 4, 5, 1 / 4, 1 / 5, 3 / 2, 2 / 3)
+
+_FEW_CYCLES = np.geomspace(1.05, 2.5, 12)
 
 
 def wave_count(space: Space) -> int:
@@ -75,17 +77,29 @@ class Guesser:
         varied = (self.vector(self.guess._replace(rng=self.rng)) for _ in range(count))
         return [*itertools.islice(itertools.chain([best], [fine] * bool(np.abs(fine - best).max() > 1), varied), count)]
 
-    def variations(self, vector: np.ndarray, X: Array, residual: np.ndarray) -> Iterator[np.ndarray]:
-        """`vector` with one part guessed anew, from y or from its `residual` at the rows X."""
-        left = self.guess._replace(X=np.asarray(X, float), y=residual[:, self.output] - residual[:, self.output].mean())
+    def variations(self, vector: np.ndarray, X: Array, residual: np.ndarray, wide: bool) -> Iterator[np.ndarray]:
+        """`vector` with one part guessed anew from its `residual` at the rows X, or if `wide`, from y and by chance."""
+        left = self.guess._replace(X=np.asarray(X[:_GUESS_ROWS], float), y=residual[:_GUESS_ROWS, self.output])
         # Each guess that shares a list of `used` frequencies takes the next on the spectrum.
-        guesses = [left._replace(fine=True, used=[])] * 4 + [self.guess._replace(used=[])] * 2
-        for guess in (*guesses, left._replace(rng=self.rng), self.guess._replace(rng=self.rng)):
-            fresh = self.vector(guess)
-            yield from (np.where(part, fresh, vector) for part in self._parts())
+        guesses = [left._replace(fine=True, used=[])] * (4 if wide else 3)
+        if wide:
+            guesses += [self.guess._replace(used=[])] * 2 + [
+                guess._replace(rng=self.rng) for guess in (left, self.guess)
+            ]
+        for fresh in map(self.vector, guesses):
+            yield from (np.where(part, fresh, vector) for part in self._parts(waves_only=not wide))
         for slot in _periods(self.space):
-            for entry, ratio in itertools.product(range(len(vector))[slot.span], _PERIOD_RATIOS):
-                yield vector + np.log(ratio) * (np.arange(len(vector)) == entry)
+            shape = self.space.slot(slot.path.rpartition(".")[0] + ".lengthscale")
+            for entry, ratio in itertools.product(range(len(vector))[slot.span], _PERIOD_RATIOS[: None if wide else 4]):
+                changed = vector + np.log(ratio) * (np.arange(len(vector)) == entry)
+                # The lengthscale is a share of the period, and keeps its own length.
+                if shape is not None and shape.shape == slot.shape:
+                    changed[shape.start + entry - slot.start] -= np.log(ratio)
+                yield changed
+
+    def long_cycles(self) -> list[np.ndarray]:
+        """Best guesses with one or two cycles across the data, which the spectrum cannot tell from a trend."""
+        return [self.vector(self.guess._replace(cycles=cycles)) for cycles in _FEW_CYCLES if _periods(self.space)]
 
     def exchanges(self, vector: np.ndarray) -> Iterator[np.ndarray]:
         """`vector` with two terms' like parameters exchanged, since each may have taken the other's role."""
@@ -102,8 +116,8 @@ class Guesser:
         count = len(self.space.template.kernel.additive_terms())
         return [f"kernel.terms.{index}." for index in range(count)] if count > 1 else []
 
-    def _parts(self) -> list[np.ndarray]:
-        """Masks on the vector: each term, each kernel with a shape, each period, and each component of a mixture."""
+    def _parts(self, waves_only: bool) -> list[np.ndarray]:
+        """Masks on the vector: each term, each kernel with a shape, and each component of a mixture."""
         masks: dict = defaultdict(lambda: np.zeros(len(self.space.lower), bool))
         leaves = {leaf.path: leaf for leaf in parameters(self.space.template)}
         for slot in self.space.slots:
@@ -118,6 +132,7 @@ class Guesser:
                     masks[owner, index][entries] = True
             elif owner and role != "amplitude":
                 masks[owner][slot.span] = True
-            if role == "period":
-                masks[slot.path][slot.span] = True
-        return list(masks.values())
+        waves = np.zeros(len(self.space.lower), bool)
+        for slot in self.space.slots:
+            waves[slot.span] = leaves[slot.path].role == "period" or slot.field == "frequency"
+        return [mask for mask in masks.values() if not waves_only or (mask & waves).any()]
