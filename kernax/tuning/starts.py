@@ -1,7 +1,6 @@
 """Values to start from: guesses from the data, and variations on an optimum that may be only local."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -87,7 +86,10 @@ class Guesser:
                 guess._replace(rng=self.rng) for guess in (left, self.guess)
             ]
         for fresh in map(self.vector, guesses):
-            yield from (np.where(part, fresh, vector) for part in self._parts(waves_only=not wide))
+            for part, weights in self._parts(waves_only=not wide):
+                # A factor outside a mixture may have drifted, so a new component is sized beside the others.
+                shift = vector[weights].max() - fresh[weights].max() - 1 if weights.any() else 0
+                yield np.where(part, fresh + shift * weights, vector)
         for slot in _periods(self.space):
             shape = self.space.slot(slot.path.rpartition(".")[0] + ".lengthscale")
             for entry, ratio in itertools.product(range(len(vector))[slot.span], _PERIOD_RATIOS[: None if wide else 4]):
@@ -116,23 +118,19 @@ class Guesser:
         count = len(self.space.template.kernel.additive_terms())
         return [f"kernel.terms.{index}." for index in range(count)] if count > 1 else []
 
-    def _parts(self, waves_only: bool) -> list[np.ndarray]:
-        """Masks on the vector: each term, each kernel with a shape, and each component of a mixture."""
-        masks: dict = defaultdict(lambda: np.zeros(len(self.space.lower), bool))
-        leaves = {leaf.path: leaf for leaf in parameters(self.space.template)}
-        for slot in self.space.slots:
-            owner, role = slot.path.rpartition(".")[0], leaves[slot.path].role
-            mixed = [leaf for leaf in leaves.values() if leaf.role == "amplitude" and leaf.path.startswith(f"{owner}.")]
-            for term in filter(slot.path.startswith, self._term_paths()):
-                masks[term][slot.span] = True
-            if owner and mixed and mixed[0].value.size > 1:
-                for index, entries in enumerate(
-                    np.arange(slot.span.start, slot.span.stop).reshape(*slot.shape[:1], -1)
-                ):
-                    masks[owner, index][entries] = True
-            elif owner and role != "amplitude":
-                masks[owner][slot.span] = True
-        waves = np.zeros(len(self.space.lower), bool)
-        for slot in self.space.slots:
-            waves[slot.span] = leaves[slot.path].role == "period" or slot.field == "frequency"
-        return [mask for mask in masks.values() if not waves_only or (mask & waves).any()]
+    def _parts(self, waves_only: bool) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Masks on the vector: each term, each kernel's shape, and each mixture's components, with all its weights."""
+        roles = {leaf.path: leaf.role for leaf in parameters(self.space.template)}
+        slots = [slot for slot in self.space.slots for _ in np.ndindex(slot.shape)]
+        owners = np.array([slot.path.rpartition(".")[0] + "." for slot in slots])
+        components = np.array([(*index, 0)[0] for slot in self.space.slots for index in np.ndindex(slot.shape)])
+        amplitudes = np.array([roles[slot.path] == "amplitude" for slot in slots])
+        waves = np.array([roles[slot.path] == "period" or slot.field == "frequency" for slot in slots])
+        none = np.zeros(len(slots), bool)
+        parts = [(np.char.startswith(owners, term), none) for term in self._term_paths()]
+        for own in (owners == owner for owner in dict.fromkeys(owners.tolist()) if owner != "."):
+            if (weights := own & amplitudes).sum() > 1:
+                parts += [(own & (components == index), weights) for index in range(weights.sum())]
+            else:
+                parts.append((own & ~amplitudes, none))
+        return [part for part in parts if (part[0] & (waves | (not waves_only))).any()]
