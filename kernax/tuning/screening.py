@@ -93,12 +93,17 @@ class _Course:
         self.evaluator = Evaluator(space, loss, record.tick, least_floor=floor, capacity=capacity)
         self.evaluator.anchor = (centre, _ANCHOR_SIGMA) if count < rows else None
 
-    def best_of(self, vectors: Iterable[np.ndarray], count: int) -> list[np.ndarray]:
-        """Those with the least loss as they stand."""
+    def best_of(self, vectors: Iterable[np.ndarray], count: int, known: Point | None = None) -> list[np.ndarray]:
+        """Those with the least loss as they stand, less any that is only the `known` optimum again."""
         distinct = {vector.tobytes(): np.clip(vector, self.space.lower, self.space.upper) for vector in vectors}
         if len(distinct) <= count:
             return list(distinct.values())
-        return sorted(distinct.values(), key=lambda vector: self.evaluator(vector, -np.inf).value)[:count]
+        points = sorted(
+            (self.evaluator(vector, -np.inf) for vector in distinct.values()), key=lambda point: point.value
+        )
+        if known is not None:
+            points = [point for point in points if not same_optimum(point._replace(curvature=known.curvature), known)]
+        return [point.vector for point in points[:count]]
 
     def residual(self, model: Ridge) -> np.ndarray:
         """What a model leaves of y, (count, t), in proportion to each row's precision."""
@@ -131,8 +136,7 @@ class _Course:
             vectors = list(guesser.exchanges(winner.vector)) if wide else []
             if multimodal:
                 varied = guesser.variations(winner.vector, self.data.X[: self.count], self.residual(winner.model), wide)
-                varied = (vector for vector in varied if not same_optimum(winner._replace(vector=vector), winner))
-                vectors += self.best_of(varied, _VARIED_RUNNERS if wide else 1)
+                vectors += self.best_of(varied, _VARIED_RUNNERS if wide else 1, winner)
             finishers = self.race(vectors, finishers, None if wide else winner)
             if finishers[0].value > winner.value - 1 or not multimodal:
                 break
