@@ -11,7 +11,6 @@ import time
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from tabulate import tabulate
@@ -87,9 +86,6 @@ def main(arguments: list[str] | None = None) -> None:
         results.append(run(problem := draw(seed, options.most_rows)))
         if (gap := results[-1]["kernax"].gap) > NATS:
             print(f"seed {seed}: {gap:.1f} nats short on {problem.description}", flush=True)
-        # Hundreds of different kernels would keep more compiled programs than a process can map.
-        if len(results) % 40 == 0:
-            jax.clear_caches()
     print(table(results))
 
 

@@ -1,7 +1,8 @@
 """What the device can hold."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 import jax
@@ -9,6 +10,9 @@ import psutil
 
 # Needs below this are met without asking the system.
 _SMALL_BYTES = 1 << 26
+
+# Linux ends a process at 65,530 memory maps, and one job's programs can take a thousand.
+_MOST_MAPS = 45_000
 
 # For cgroups v2 and v1: the folder, the files of the limit and the usage, and the entries of memory.stat that the
 # kernel frees on demand.
@@ -51,6 +55,14 @@ def _words(path: Path, separator: str | None = None) -> list[str]:
         return list(filter(None, path.read_text().split(separator)))
     except OSError:
         return []
+
+
+@functools.lru_cache(maxsize=1024)
+def make_room_to_compile(job: Hashable) -> None:
+    """Before a new kind of job, have JAX drop its programs if they have taken most of the process's memory maps."""
+    if len(_words(Path("/proc/self/maps"), "\n")) > _MOST_MAPS:
+        jax.clear_caches()
+        make_room_to_compile.cache_clear()
 
 
 def fits_in_memory(needed: float) -> bool:

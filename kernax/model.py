@@ -266,7 +266,7 @@ class Fit(Module):
     def _with_cache(self, Z: Array) -> Iterator[tuple[Posterior, Any]]:
         """In the engine that gives variances, the posterior laid out for it and the cache."""
         cache = _REMEMBERED.get((id(self), "cache")) if self.cache is None else self.cache
-        with engine(self._is_numpy and self.posterior.host_gives_variances(cache)):
+        with engine(self._is_numpy and self.posterior.host_gives_variances(cache, len(Z))):
             if cache is None:
                 cache = self._remembered("cache", lambda: self._laid_out(Z).build_cache())
             yield self._laid_out(Z, cache), cache

@@ -17,7 +17,7 @@ from xxhash import xxh3_128
 from kernax.arrays import concrete
 from kernax.precision import full_precision
 
-# JAX keeps thousands of programs, each with tens of memory maps, and Linux ends a process at 65,530 maps.
+# JAX keeps thousands of programs, at megabytes each, and those of a fresh function are seldom used again.
 _MOST_REMEMBERED = 32
 _remembered: set[int] = set()
 

@@ -99,3 +99,13 @@ def test_the_deepest_kernel_and_the_highest_degree_work(either_engine):
     assert np.isfinite(kx.tune(kx.Ridge(nested(24), 1e6), x, y, starts=0, max_steps=1).loss)
     fit = kx.Ridge(kx.Polynomial(100, 1.0, 0.0), lam=1.0).fit(np.eye(1000)[:40], y)
     np.testing.assert_allclose(fit.predict(np.eye(1000)[:40]), y / 2)
+
+
+def test_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
+    cleared, model = [], kx.Ridge(kx.RBF(), solver=kx.Nystrom(5))
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    for most, expected in ((10**6, []), (-1, [True])):
+        monkeypatch.setattr(device, "_MOST_MAPS", most)
+        device.make_room_to_compile.cache_clear()
+        model.fit(*problems.curve())
+        assert cleared == expected

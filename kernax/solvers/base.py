@@ -95,8 +95,8 @@ class Posterior(Struct):
     def host_predicts(self, rows: int) -> bool:
         """Whether the host should compute the means at so many rows."""
 
-    def host_gives_variances(self, cache: Any) -> bool:
-        """Whether the host should compute the variances, from this cache or else from a new one."""
+    def host_gives_variances(self, cache: Any, rows: int) -> bool:
+        """Whether the host should compute so many variances, from this cache or else from a new one."""
         return False
 
     def laid_out(self, cache: Any = None) -> "Posterior":

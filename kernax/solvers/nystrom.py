@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from kernax.arrays import Array, concrete, dot, namespace, transforming
 from kernax.checks import as_inputs
 from kernax.device import on_cpu
+from kernax.engine import host_computes
 from kernax.kernels import Kernel
 from kernax.linalg.cross import symmetric_matrix
 from kernax.linalg.mesh import device_count, mesh_field, without_mesh
@@ -74,6 +75,9 @@ class NystromPosterior(FeaturePosterior):
     mesh: Mesh | None = mesh_field()
 
     __getstate__ = without_mesh
+
+    def host_predicts(self, rows: int) -> bool:
+        return host_computes(self.design.kernel, rows, self.design.centers)
 
     def variance(self, cache: tuple[Array, Array], Z: Array) -> Array:
         return super().variance(cache[0], Z) + self.design.whitened(cache[1], Z)[1]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from kernax.arrays import Array, concrete, dot, stop_gradient, transforming, xp
 from kernax.device import on_cpu
-from kernax.engine import engine, program
+from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
 from kernax.linalg.gram import join_triangles
 from kernax.parameters import replace
@@ -24,14 +24,7 @@ from kernax.solvers.features.equations import (
     spread,
     well_conditioned,
 )
-from kernax.solvers.features.kernel_features import (
-    PlainBasis,
-    has_host_features,
-    plain_basis,
-    triangle,
-    vanishing,
-    white_basis,
-)
+from kernax.solvers.features.kernel_features import PlainBasis, plain_basis, triangle, vanishing, white_basis
 from kernax.solvers.features.linear import is_linear, linear_misfit, linear_moments
 from kernax.solvers.features.posterior import FeaturePosterior
 from kernax.solvers.features.solver import FeatureSolver
@@ -44,8 +37,8 @@ _PLAIN_CONDITION = 1e5
 # Up to this many features, Primal is quick whatever the rows, and keeps digits that forming K would lose.
 _FEW_FEATURES = 256
 
-# The most feature values that the host computes for a fit, unless they are the columns of X.
-_MOST_HOST_VALUES = 1 << 19
+# The most feature values that the host computes for a fit and for predictions, unless they are the columns of X.
+_MOST_HOST_VALUES, _MOST_HOST_PREDICTED = 1 << 19, 1 << 23
 
 
 class PrimalPosterior(FeaturePosterior):
@@ -57,8 +50,12 @@ class PrimalPosterior(FeaturePosterior):
     def coefficients(self) -> Array:
         return self.alpha.astype(self.dtype)
 
-    def host_gives_variances(self, cache: Any) -> bool:
-        return has_host_features(self.design.kernel)
+    def host_predicts(self, rows: int) -> bool:
+        kernel = self.design.kernel
+        return _has_host_features(kernel) and (kernel.feature_degree() <= 1 or rows * self.size <= _MOST_HOST_PREDICTED)
+
+    def host_gives_variances(self, cache: Any, rows: int) -> bool:
+        return self.host_predicts(rows)
 
     def trimmed(self, rows: int) -> "PrimalPosterior":
         return replace(self, alpha=self.alpha[:rows])
@@ -106,7 +103,7 @@ class Primal(FeatureSolver):
         return self.basis_size(problem.kernel, problem.data.X.shape[1]) <= most
 
     def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
-        hosted = replace(problem, on_host=host and job == "fit" and has_host_features(problem.kernel))
+        hosted = replace(problem, on_host=host and job == "fit" and _has_host_features(problem.kernel))
         if hosted.on_host and (is_linear(hosted) or len(problem.data.X) * self.width(problem) <= _MOST_HOST_VALUES):
             return hosted
         return super().lay_out(problem, job)
@@ -158,6 +155,10 @@ class Primal(FeatureSolver):
                 return basis, normal
         basis = self.basis(problem)
         return basis, self.normal(basis, problem)
+
+
+def _has_host_features(kernel: Kernel) -> bool:
+    return host_available() and kernel.is_closed()
 
 
 def _plain(problem: Problem) -> PlainBasis:

@@ -3,10 +3,11 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
-from kernax.device import on_cpu
+from kernax.device import make_room_to_compile, on_cpu
 from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
 from kernax.linalg.gram import join_triangles, weighted_triangle
@@ -105,6 +106,12 @@ class Problem(Struct):
     dtype: np.dtype = eqx.field(static=True)
     on_host: bool = eqx.field(static=True, default=False)
     heavy: Array | None = None
+
+    def for_xla(self, data: Data) -> "Problem":
+        """The problem with its rows laid out for XLA."""
+        problem = replace(self, data=data, on_host=False)
+        make_room_to_compile((jax.tree.structure(problem), data.X.shape, data.y.shape))
+        return problem
 
     def capped(self) -> "Problem":
         """The problem with no heavy row's noise below rounding, 1e-11 of its k(x, x).

@@ -112,8 +112,10 @@ class Factoriser(Solver):
         return rows if transforming() and rows <= _MOST_UNPADDED else padded_size(rows)
 
     def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
-        rows, host = len(problem.data.X), host and self.suits_host(problem.kernel, problem.data.X)
-        return replace(problem, data=problem.data.padded(rows if host else self.padded_rows(rows)), on_host=host)
+        rows = len(problem.data.X)
+        if host and self.suits_host(problem.kernel, problem.data.X):
+            return replace(problem, data=problem.data.padded(rows), on_host=True)
+        return problem.for_xla(problem.data.padded(self.padded_rows(rows)))
 
 
 def relative_norm(columns: Array, reference: Array) -> Array:

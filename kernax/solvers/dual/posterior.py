@@ -49,7 +49,7 @@ class DualPosterior(Posterior):
     def host_predicts(self, rows: int) -> bool:
         return host_computes(self.kernel, rows, self.X)
 
-    def host_gives_variances(self, cache: Factor | None) -> bool:
+    def host_gives_variances(self, cache: Factor | None, rows: int) -> bool:
         usable = cache is None or (cache.is_whole and cache.rows == self.size)
         return usable and self.solver.suits_host(self.kernel, self.X)
 

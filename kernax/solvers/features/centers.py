@@ -7,7 +7,6 @@ import numpy as np
 from jax import lax
 
 from kernax.arrays import Array, concrete, dot, namespace
-from kernax.engine import host_computes
 from kernax.linalg.gram import inverse_root, whiten
 from kernax.precision import widest
 from kernax.solvers.features.equations import Basis, Design
@@ -34,9 +33,6 @@ class CenterFeatures(Design):
         summed, computed = np.finfo(widest()), np.finfo(problem.dtype)
         jitter = 4 * len(centers) * float(summed.eps) + _JITTER[problem.dtype.itemsize] * float(computed.eps)
         return CenterFeatures(problem.kernel, problem.trend, centers.astype(widest()), problem.dtype.name, jitter)
-
-    def host_computes(self, rows: int) -> bool:
-        return host_computes(self.kernel, rows, self.centers)
 
     def features(self, X: Array) -> Array:
         return self.kernel.runnable().block(X, self.centers, np.dtype(self.dtype))

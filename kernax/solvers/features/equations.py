@@ -45,10 +45,6 @@ class Design(Module):
     def features(self, X: Array) -> Array:
         """(n, m). Its dtype is that of every array with an entry per row and feature."""
 
-    @abc.abstractmethod
-    def host_computes(self, rows: int) -> bool:
-        """Whether the host should compute the features of so many rows."""
-
     def columns(self, X: Array) -> Columns:
         """A(X)."""
         return Columns(self.features(X), self.trend.basis(X, X.dtype))

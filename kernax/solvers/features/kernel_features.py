@@ -6,8 +6,7 @@ from jax import lax
 from jax.scipy.linalg import qr, solve_triangular
 
 from kernax.arrays import Array, dot, stop_gradient, xp
-from kernax.engine import host_available, program
-from kernax.kernels.base import Kernel
+from kernax.engine import program
 from kernax.linalg.gram import as_strips, join_triangles, weighted_triangle
 from kernax.solvers.features.equations import Basis, Design
 from kernax.solvers.problem import Problem
@@ -15,11 +14,6 @@ from kernax.solvers.rows import Data
 
 # A column counts as a combination of others if they reproduce it to this many times √M·eps of its length.
 _RANK_MARGIN = 8
-
-
-def has_host_features(kernel: Kernel) -> bool:
-    """Whether the host can compute the kernel's features."""
-    return host_available() and kernel.is_closed()
 
 
 def vanishing(dtype: jnp.dtype) -> float:
@@ -39,9 +33,6 @@ class KernelFeatures(Design):
     def features(self, X: Array) -> Array:
         features, variances = self.kernel.features(X)
         return features * xp.sqrt(variances + self.floor)
-
-    def host_computes(self, rows: int) -> bool:
-        return has_host_features(self.kernel)
 
 
 class PlainBasis(Basis):

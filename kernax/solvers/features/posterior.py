@@ -23,9 +23,6 @@ class FeaturePosterior(Posterior):
     def size(self) -> int:
         return len(self.theta)
 
-    def host_predicts(self, rows: int) -> bool:
-        return self.design.host_computes(rows)
-
     def mean(self, Z: Array) -> Array:
         signal = self.design.columns(Z).times(self.theta)
         return (signal + self.design.trend.offset.astype(signal.dtype)).astype(self.dtype)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from kernax.arrays import Array, dot, safe_sqrt
 from kernax.kernels import Kernel
 from kernax.linalg.tiles import padded_size
-from kernax.parameters import replace
 from kernax.precision import full_precision
 from kernax.solvers.base import Evidence, Folds, HeldOut, Job, Solver, nan_unless, residual_limit
 from kernax.solvers.features.equations import (
@@ -65,7 +64,7 @@ class FeatureSolver(Solver):
 
     def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
         data = problem.data
-        return replace(problem, data=data.padded() if len(data.X) <= _MOST_PADDED_ROWS else data, on_host=False)
+        return problem.for_xla(data.padded() if len(data.X) <= _MOST_PADDED_ROWS else data)
 
     def memory_needed(self, problem: Problem, job: Job) -> float:
         (rows, outputs), columns = problem.data.y.shape, problem.data.X.shape[1]
