@@ -1,5 +1,6 @@
 """What the device can hold."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterator
@@ -60,9 +61,10 @@ def _words(path: Path, separator: str | None = None) -> list[str]:
 @functools.lru_cache(maxsize=1024)
 def make_room_to_compile(job: Hashable) -> None:
     """Before a new kind of job, have JAX drop its programs if they have taken most of the process's memory maps."""
-    if len(_words(Path("/proc/self/maps"), "\n")) > _MOST_MAPS:
-        jax.clear_caches()
-        make_room_to_compile.cache_clear()
+    with contextlib.suppress(OSError), Path("/proc/self/maps").open("rb") as maps:
+        if sum(1 for _ in maps) > _MOST_MAPS:
+            jax.clear_caches()
+            make_room_to_compile.cache_clear()
 
 
 def fits_in_memory(needed: float) -> bool:

@@ -56,7 +56,7 @@ class Trend(Struct):
         size = min(padded_size(len(data.X)), 4096 if on_cpu() else 65536)
         with engine(host_available()):
             root = Pass(_triangle, size, join_triangles).over(data, (origin, offset))[0]
-            return Trend(kind, offset, *_whiten(origin, root, (data.weight > 0).sum()))
+            return Trend(kind, offset, *_whiten(origin, root, xp.count_nonzero(data.weight)))
 
     def basis(self, X: Array, dtype: Any) -> Array:
         """H(X), of shape (n, q)."""

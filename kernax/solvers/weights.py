@@ -20,7 +20,9 @@ def light_weight(weight: np.ndarray) -> float:
 def heavy_threshold(weight: Array) -> np.ndarray | None:
     """The weight past which a row is heavy, or None if none is, or if the weights are traced."""
     values = concrete(weight)
-    if values is None or values.strides == (0,) or float(values.max()) <= HEAVY_RATIO * float(values.min()):
+    if values is None or values.strides == (0,):
+        return None
+    if float(values.max()) <= HEAVY_RATIO * float(values.min(where=values > 0, initial=values.max())):
         return None
     return np.array(threshold) if float(values.max()) > (threshold := HEAVY_RATIO * light_weight(values)) else None
 

@@ -15,6 +15,7 @@ from kernax.solvers.rows import Data
 from kernax.tuning import screening
 from kernax.tuning.evaluator import Evaluator, Point
 from kernax.tuning.newton import Descent, descend, same_optimum
+from kernax.tuning.race import RACE_ROWS, Proposal
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
 from kernax.tuning.starts import Guesser, default_starts
@@ -87,7 +88,7 @@ class Search:
         follow = partial(self._follow, evaluator, points[0], self._curvature(proposals, rows), name, rows)
         best, outcome = follow(first)
         # The race has taken the user's values to their end only if it had this objective and all the rows.
-        raced = objective.is_likelihood and rows <= screening.RACE_ROWS[0]
+        raced = objective.is_likelihood and rows <= RACE_ROWS[0]
         for start in others if self.newton and self.max_steps != 0 else ():
             owed = start is points[0] and rows <= _MOST_UNSCREENED_ROWS and not raced
             near = start.value < best.value + _RIVAL_NATS + _RIVAL_SHARE * rows
@@ -127,7 +128,7 @@ class Search:
             return best, stop.value
         return best, (False, f"Stopped at max_steps={most}.")
 
-    def _curvature(self, proposals: list[screening.Proposal], rows: int) -> np.ndarray | None:
+    def _curvature(self, proposals: list[Proposal], rows: int) -> np.ndarray | None:
         """The likelihood's at the first proposal, for a loss that has none of its own."""
         if not proposals or proposals[0].curvature is None:
             return None
@@ -147,7 +148,7 @@ class Search:
 
         return (yield from first_order.follow(evaluator, point, tol, self.optimizer or first_order.DEFAULT))
 
-    def _screen(self, objective: Objective, data: Data, solver: Solver) -> list[screening.Proposal]:
+    def _screen(self, objective: Objective, data: Data, solver: Solver) -> list[Proposal]:
         space, model = self.racing, self.space.template
         starts = default_starts(space) if self.starts is None else self.starts
         if starts == 0 or not self.space.slots or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
@@ -161,7 +162,7 @@ class Search:
         # Features resolve what the races cannot: a kernel that is larger than the noise by more than rounding allows.
         guesser = Guesser(space, sample, self.rows, self.rng)
         fine = space.model(guesser.vector(guesser.guess._replace(fine=True)))
-        return [*proposals, screening.Proposal(fine, fine, None)]
+        return [*proposals, Proposal(fine, fine, None)]
 
 
 def _points(evaluator: Evaluator, candidates: list[Ridge], name: str) -> list[Point]:
