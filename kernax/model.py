@@ -250,7 +250,9 @@ class Fit(Module):
 
     def _portable(self) -> "Fit":
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
-        return replace(self, cache=None, posterior=self.posterior.map_kernel(lambda _: self.model.kernel))
+        structure = jax.tree.structure(self.model.kernel)
+        posterior = self.posterior.map_kernel(lambda kernel: jax.tree.unflatten(structure, jax.tree.leaves(kernel)))
+        return replace(self, cache=None, posterior=posterior)
 
     def _remembered(self, name: str, build: Callable[[], T]) -> T:
         """What `build` gave when first asked. It is kept outside the pytree, whose structure must not change."""

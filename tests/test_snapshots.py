@@ -151,3 +151,9 @@ def test_programs_of_different_functions_do_not_pile_up(monkeypatch):
     for factor in range(100):
         kx.RBF().after(lambda point, factor=factor: factor * point).pinned(1, (np.dtype(np.float32),))
     assert cleared == [snapshots._MOST_REMEMBERED] * 3
+
+
+def test_a_pickle_holds_the_values_that_were_fitted():
+    old = fit(kernel := kx.RBF([1.0]))
+    kernel.lengthscale[:] = 5.0
+    assert_stretched_by(pickle.loads(pickle.dumps(old)), 1, [40])
