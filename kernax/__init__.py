@@ -13,7 +13,15 @@ from kernax.kernels import Precomputed as Precomputed
 from kernax.kernels import Radial as Radial
 from kernax.kernels import RationalQuadratic as RationalQuadratic
 from kernax.kernels import SpectralMixture as SpectralMixture
+from kernax.likelihoods import Bernoulli as Bernoulli
+from kernax.likelihoods import Categorical as Categorical
 from kernax.likelihoods import Gaussian as Gaussian
+from kernax.likelihoods import Heteroscedastic as Heteroscedastic
+from kernax.likelihoods import Likelihood as Likelihood
+from kernax.likelihoods import NegativeBinomial as NegativeBinomial
+from kernax.likelihoods import Poisson as Poisson
+from kernax.likelihoods import StudentT as StudentT
+from kernax.likelihoods import Warped as Warped
 from kernax.model import Fit as Fit
 from kernax.model import Ridge as Ridge
 from kernax.objectives import GCV as GCV

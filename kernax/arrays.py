@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
+import scipy.special
 from jax.extend.core import get_opaque_trace_state
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
@@ -30,16 +32,21 @@ def transforming() -> bool:
     return get_opaque_trace_state() != _UNTRANSFORMED
 
 
-class _Namespace:
-    def __getattribute__(self, name: str) -> Any:
-        return getattr(jnp if transforming() else np, name)
+def _either(traced: Any, untraced: Any) -> Any:
+    class Namespace:
+        def __getattribute__(self, name: str) -> Any:
+            return getattr(traced if transforming() else untraced, name)
+
+    return Namespace()
 
 
 # Outside a transform, each call to `jax.numpy` would compile a program for its shapes.
 if TYPE_CHECKING:
     xp = jnp
 else:
-    xp = _Namespace()
+    xp = _either(jnp, np)
+
+special = _either(jax.scipy.special, scipy.special)
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -73,6 +80,15 @@ def materialised(tree: T) -> T:
 def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """Call one of two functions, on a condition that may be traced."""
     return jax.lax.cond(condition, if_true, if_false) if transforming() else (if_true if condition else if_false)()
+
+
+def repeat(condition: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """Take steps while a condition holds, which may be traced."""
+    if transforming():
+        return jax.lax.while_loop(condition, step, state)
+    while condition(state):
+        state = step(state)
+    return state
 
 
 def safe_sqrt(value: Array) -> Array:

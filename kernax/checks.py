@@ -65,8 +65,17 @@ def require_faithful_integers(value: Any, name: str) -> None:
     for label, series in (columns := _columns(value)):
         if series.dtype in (nw.Int64, nw.UInt64):
             require_faithful_integers(series.to_numpy(), f"{name}: column {label!r}")
-    if columns or isinstance(value, jax.Array) or hasattr(value, "tocsr") or (value := concrete(value)) is None:
+    if columns or isinstance(value, jax.Array) or hasattr(value, "tocsr") or (array := concrete(value)) is None:
         return
+    # Rows that mix integers with anything else make an array in which the integers are already rounded, or objects.
+    if array.size and (
+        array.dtype == object
+        or (array.dtype.kind == "f" and isinstance(value, list | tuple) and np.abs(array).max() > 1 << 53)
+    ):
+        for index, column in enumerate(np.array(value, object).reshape(len(array), -1)[:_SCAN_ENTRIES].T):
+            if all(isinstance(cell, int | np.integer) and abs(int(cell)) < 1 << 63 for cell in column):
+                require_faithful_integers(column.astype(np.int64), f"{name}: column {index}")
+    value = array
     if value.dtype.kind not in "iu" or value.size < 2:
         return
     if max(int(value.max()), -int(value.min())) <= 1 << 53:
@@ -133,6 +142,25 @@ def require_same_columns(expected: tuple[str, ...] | None, names: tuple[str, ...
         raise ValueError(f"{name} has the columns {list(names)}, but X has {list(expected)}, in that order.")
 
 
+def require_same_index(X: Any, **others: Any) -> None:
+    """Rows are matched by position, so a pandas object must not hold X's labels in another order."""
+    if not hasattr(index := getattr(X, "index", None), "equals"):
+        return
+    for name, other in others.items():
+        own = getattr(other, "index", None)
+        if (
+            hasattr(own, "equals")
+            and len(own) == len(index)
+            and not own.equals(index)
+            and own.isin(index).all()
+            and index.isin(own).all()
+        ):
+            raise ValueError(
+                f"{name} has the index of X in another order, but rows are matched by position. Pass "
+                f"{name}.loc[X.index] to match them by label, or {name}.to_numpy() if the order is right."
+            )
+
+
 def as_targets(y: Any, rows: int, name: str = "y", inputs: str = "X") -> Array:
     """Targets as (n,) or (n, t), as given."""
     y = as_numbers(y, name)
@@ -154,6 +182,15 @@ def as_weights(weight: Any, rows: int, name: str = "sample_weight") -> Array:
     if values is not None and values.max() == 0:
         raise ValueError(f"{name} is zero for every row; at least one weight must be positive.")
     return namespace(weight).broadcast_to(weight, (rows,))
+
+
+def as_levels(levels: Any) -> Array:
+    """Probabilities, as () or (L,)."""
+    levels = as_numbers(levels, "levels")
+    values = concrete(levels)
+    if levels.ndim > 1 or levels.size == 0 or (values is not None and not np.all((values > 0) & (values < 1))):
+        raise ValueError(f"levels must be one or more numbers between 0 and 1, such as [0.05, 0.95], got {levels}.")
+    return levels
 
 
 def require_finite_result(value: Array, what: str) -> Array:

@@ -12,19 +12,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, namespace, transforming, xp
-from kernax.checks import as_inputs, as_weights, column_names, require_finite_result, require_same_columns
+from kernax.arrays import Array, concrete, namespace, transforming, xp
+from kernax.checks import (
+    as_inputs,
+    as_levels,
+    as_targets,
+    as_weights,
+    column_names,
+    require_finite_result,
+    require_same_columns,
+)
 from kernax.device import require_memory
 from kernax.engine import engine, program, resident
 from kernax.kernels import Kernel
 from kernax.kernels.base import is_kernel
 from kernax.kernels.matrices import laid_out
 from kernax.likelihoods import Gaussian, Likelihood
+from kernax.likelihoods.laplace import Sites
+from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.linalg.sampling import draw_normal, require_room_for_draws
 from kernax.linalg.tiles import map_rows
 from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, replace, show
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
-from kernax.solvers import Auto, Report, Solver
+from kernax.solvers import Auto, Report, Solver, SolverError
 from kernax.solvers.base import Job, Posterior
 from kernax.solvers.fallback import solve_if_resolved
 from kernax.solvers.problem import MEANS, Problem, Trend
@@ -101,8 +111,40 @@ class Ridge(Parametrised):
         if np.shape(self.scale) not in ((), data.y.shape[1:]):
             raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
 
+    @property
+    def latent_scale(self) -> Array:
+        """What multiplies K to give the covariance of f."""
+        return self.scale if self.likelihood.has_noise else 1 / self.lam
+
+    def observing(self, X: Any, y: Any, sample_weight: Any) -> tuple["Ridge", Data, tuple[int, ...]]:
+        """The model with its likelihood adapted to the user's arrays, those checked, and the shape of one output."""
+        (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
+        if names := column_names(X):
+            model = replace(model, kernel=model.kernel.with_column_names(names))
+        if self.likelihood.is_plain:
+            return model, data, output_shape
+        if (lam := concrete(self.lam)) is not None and lam == 0:
+            raise ValueError(f"lam must be positive under the likelihood {type(self.likelihood).__name__}.")
+        data = to_numpy(data._replace(y=data.y.astype(widest())))
+        likelihood = model.likelihood.adapted(data)
+        y = likelihood.checked(data.y)
+        shape = output_shape if y.shape == data.y.shape else y.shape[1:]
+        return replace(model, likelihood=likelihood), data._replace(y=y), shape
+
+    def sites(self, data: Data, state: Array | None) -> Sites:
+        """The Gaussian observations that stand for the observed rows, in this state of the likelihood."""
+        sites = self.likelihood.core.sites(self.working(data), state, self.dtype)
+        jacobian = xp.where(data.weight > 0, self.likelihood.log_jacobian(data.y).sum(axis=1), 0)
+        return sites._replace(remainder=sites.remainder - jacobian)
+
+    @entry_point
+    def latent(self, X: Array, weight: Array, mean: Array, variance: Array) -> Latent:
+        """f and the noise at rows of this weight (m,), from f's mean (m, t) and its variance (m,) at scale 1."""
+        scale, noise = self.latent_scale * xp.ones_like(mean), self.lam / self.likelihood.weights(X, weight)
+        return Latent(mean.astype(scale.dtype), variance[:, None] * scale, noise[:, None] * scale)
+
     def working(self, data: Data) -> Data:
-        """The observed rows as the solvers see them."""
+        """The observed rows as the likelihood's core sees them."""
         return Data(data.X, self.likelihood.targets(data.y), self.likelihood.weights(data.X, data.weight))
 
     def pinned(self, kernel: Kernel, columns: int) -> Kernel:
@@ -114,23 +156,40 @@ class Ridge(Parametrised):
         require_precision(self.dtype)
         self._check_scale(data)
         data, kernel = self.working(data), self.pinned(self.kernel, data.X.shape[1])
-        heavy = heavy_threshold(data.weight)
-        problem = Problem(kernel, xp.asarray(self.lam), Trend.of(self.mean, data), data, self.dtype, heavy=heavy)
+        heavy, core = heavy_threshold(data.weight) if self.likelihood.has_noise else None, self.likelihood.core
+        trend = Trend.of(self.mean, data if core.has_noise else data._replace(y=core.guess(data.y)))
+        problem = Problem(kernel, xp.asarray(self.lam), trend, data, self.dtype, heavy=heavy)
+        job = job if core.job == "fit" else core.job
         return self.solver.plan(problem, job), problem
 
     @entry_point
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Fit":
         """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
-        (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
+        model, data, output_shape = self.observing(X, y, sample_weight)
         plan, problem = model.plan(data, "fit")
         problem = replace(problem, data=with_slopes_at_zero(problem.data, problem.lam)).capped()
+        problem = problem if model.likelihood.core.is_conjugate else model._at_sites(plan, problem)
         if (solution := solve_if_resolved(plan, problem)) is None:
             fit = replace(model, dtype=np.dtype(np.float64)).fit(X, y, sample_weight)
             note = f"float32 cannot resolve this λ, so the fit is in float64. {fit.report.note}".strip()
             return replace(fit, report=replace(fit.report, note=note))
-        return Fit(
+        fit = Fit(
             model, solution.posterior, solution.report, data.X.shape, output_shape, column_names(X), solution.cache
         )
+        fit._require_same_likelihood()
+        return fit
+
+    def _at_sites(self, plan: tuple[Solver, ...], problem: Problem) -> Problem:
+        core, solver = self.likelihood.core, min(plan, key=lambda solver: solver.iterates)
+        posed = solver.lay_out(problem, core.job)
+        with engine(posed.on_host):
+            state = core.settle(solver, posed, self.scale, None, for_evidence=False)[: len(problem.data.X)]
+            if not transforming() and not np.isfinite(state).all():
+                raise SolverError(
+                    f"No fit was found under {type(core).__name__}: its log density or the kernel is not finite, or "
+                    f"the kernel is too large beside lam={self.lam}. Raise lam, or use float64."
+                )
+            return replace(problem, data=core.sites(problem.data, state, self.dtype).data)
 
     def __repr__(self) -> str:
         return (
@@ -172,7 +231,67 @@ class Fit(Module):
 
     @entry_point
     def predict(self, Z: Any) -> Array:
-        """m(z) + k(z, X) α for each row of Z (m, d), as (m,) or (m, t)."""
+        """The expected y at each row of Z (m, d), as (m,) or (m, t). Under plain noise it is `latent`."""
+        if self.model.likelihood.predicts_latent:
+            return self.latent(Z)
+        means = self._predictive(lambda latent: self.model.likelihood.moments(latent)[0], Z, None)
+        return self._per_output(require_finite_result(means, "A prediction"))
+
+    @entry_point
+    def quantile(self, Z: Any, levels: Any, sample_weight: Any = None) -> Array:
+        """The values that a new observation stays below with probabilities `levels` (L,), as (m, L) or (m, L, t).
+
+        One number for `levels` drops that axis.
+
+        Example:
+            >>> import kernax as kx
+            >>> kx.Ridge(kx.RBF(), lam=0.5).fit([0.0], [3.0]).quantile([0.0], [0.5, 0.975]).round(2)
+            array([[2.  , 3.79]])
+        """
+        levels = as_levels(levels)
+        stacked = xp.asarray(levels, widest()).reshape(-1, 1, 1)
+        found = self._predictive(lambda f: self.model.likelihood.quantile(f, stacked).swapaxes(0, 1), Z, sample_weight)
+        return deliver(found.reshape(len(found), *levels.shape, *self.output_shape))
+
+    @entry_point
+    def log_density(self, Z: Any, y: Any, sample_weight: Any = None) -> Array:
+        """log p(y) for a new observation y at each row of Z by itself, as (m,) or (m, t); (m,) for classes."""
+        likelihood = self.model.likelihood
+        y = as_targets(y, len(self._checked(Z)), "y", "Z")
+        y = likelihood.checked(to_numpy(y).reshape(len(y), -1).astype(widest()))
+        if y.shape[1] != np.prod(self.output_shape):
+            raise ValueError(f"y has {y.shape[1]} outputs, but the fit has {int(np.prod(self.output_shape))}.")
+        found = self._predictive(likelihood.log_predictive, Z, sample_weight, y)
+        return self._per_output(found) if found.shape == y.shape else deliver(found[:, 0])
+
+    def _predictive(self, function: Callable, Z: Any, sample_weight: Any, *rows: Array) -> Array:
+        """function(f and the noise at Z, *rows), for a few rows at a time, since each has many nodes."""
+        latent = self._latent_at(Z, sample_weight)
+        with np.errstate(all="ignore"):
+            return by_chunks(function, self.model.likelihood.chunk_rows(), latent, *rows)
+
+    @entry_point
+    def _latent_at(self, Z: Any, sample_weight: Any) -> Latent:
+        self._require_same_likelihood()
+        Z = to_numpy(self._checked(Z)).astype(widest())
+        weight = to_numpy(as_weights(sample_weight, len(Z))).astype(widest())
+        both = to_numpy(require_finite_result(self._map_rows(_moments, Z), "A prediction"))
+        with np.errstate(divide="ignore"):
+            return self.model.latent(Z, weight, both[:, :-1], both[:, -1])
+
+    def _require_same_likelihood(self) -> None:
+        if self.model.likelihood.is_closed() or transforming():
+            return
+        now = self.model.likelihood.snapshot(self.input_shape[1])
+        if self._remembered("likelihood", lambda: now) != now:
+            raise ValueError(
+                "The likelihood reads a value that has changed since this fit was made. Fit again, and to keep several "
+                "fits, make that value a field."
+            )
+
+    @entry_point
+    def latent(self, Z: Any) -> Array:
+        """The mean of f, m(z) + k(z, X) α, for each row of Z (m, d), as (m,) or (m, t)."""
         Z = self._checked(Z)
         with engine(self._is_numpy and self.posterior.host_predicts(len(Z))):
             means = map_rows(partial(_mean, self._laid_out(Z)), Z, widest(), light=True)
@@ -183,14 +302,16 @@ class Fit(Module):
         """The function's variance at each row of Z, as (m,) or (m, t).
 
         It is scale · (k(z, z) − k(z, X)(K + λI)⁻¹k(X, z)), plus the uncertainty of a fitted mean.
-        With `noise`, it is a new observation's: scale · λ / sample_weight is added.
+        With `noise`, it is a new observation's: under `Gaussian`, scale · λ / sample_weight is added.
         """
         Z = self._checked(Z)
         if sample_weight is not None and not noise:
             raise ValueError("sample_weight sets the noise of new observations, so it needs noise=True.")
+        if noise and not self.model.likelihood.is_plain:
+            return self._per_output(self._predictive(lambda f: self.model.likelihood.moments(f)[1], Z, sample_weight))
         variances = require_finite_result(self._map_rows(_variance, Z), "A variance")
         if noise:
-            weight = self.model.likelihood.weights(Z, as_weights(sample_weight, len(Z)).astype(widest()))
+            weight = as_weights(sample_weight, len(Z)).astype(widest())
             with np.errstate(divide="ignore"):
                 variances = variances + (self.model.lam / weight).astype(variances.dtype)
         scaled = self._scaled(variances)
@@ -209,12 +330,7 @@ class Fit(Module):
         require_room_for_draws((count, *self.output_shape), len(Z))
         draws = to_numpy(draw_normal(key, self._unit_covariance(Z, copies=6), (count, *self.output_shape)))
         draws = namespace(draws).moveaxis(draws, -1, 1)
-        return deliver(self.predict(Z) + draws * (self.model.scale**0.5).squeeze().astype(draws.dtype))
-
-    @entry_point
-    def _moments(self, Z: Array) -> Array:
-        """Predictions at checked rows, with the variance at scale 1 as a last column, (m, t + 1)."""
-        return self._map_rows(_moments, Z)
+        return deliver(self.latent(Z) + draws * (self.model.latent_scale**0.5).squeeze().astype(draws.dtype))
 
     def _map_rows(self, method: Callable, Z: Array) -> Array:
         with self._with_cache(Z) as (posterior, cache):
@@ -284,7 +400,7 @@ class Fit(Module):
         return deliver(columns.reshape(len(columns), *self.output_shape))
 
     def _scaled(self, unit: Array) -> Array:
-        scale = namespace(self.model.scale).broadcast_to(self.model.scale.squeeze(), self.output_shape)
+        scale = namespace(scale := self.model.latent_scale).broadcast_to(scale.squeeze(), self.output_shape)
         return deliver(
             namespace(unit, scale).multiply(unit.reshape(unit.shape + (1,) * scale.ndim), scale.astype(unit.dtype))
         )

@@ -96,7 +96,7 @@ class Parametrised(Module):
         for field in dataclasses.fields(self):
             domain = field.metadata.get("domain")
             value = concrete(getattr(self, field.name)) if domain in DECLARED else None
-            if value is None:
+            if value is None or getattr(self, field.name) is None:
                 continue
             allowed = value > 0 if domain == "positive" else (value >= 0) | (domain == "real")
             if value.size == 0 or not np.all(allowed & np.isfinite(value)):
@@ -116,16 +116,21 @@ def parameters(tree: Any) -> list[Parameter]:
     """Every leaf of `tree` in pytree order, with a path such as `kernel.terms.0.lengthscale`."""
 
     def walk(node: Any, prefix: str) -> Iterator[Parameter]:
-        declared = {f.name: f.metadata for f in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
+        fields = {f.name: f.metadata for f in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
             name = jax.tree_util.keystr(keys, simple=True)
             if jax.tree_util.all_leaves([child]):
-                field: Mapping = declared.get(name, {})
+                field: Mapping = fields.get(name, {})
                 yield Parameter(prefix + name, child, field.get("domain"), field.get("role"))
             else:
                 yield from walk(child, f"{prefix}{name}.")
 
     return list(walk(tree, ""))
+
+
+def declared(tree: Any) -> Any:
+    """The same pytree, holding whether each leaf is a declared parameter."""
+    return jax.tree.unflatten(jax.tree.structure(tree), [leaf.domain in DECLARED for leaf in parameters(tree)])
 
 
 def replace(module: T, **values: Any) -> T:

@@ -6,20 +6,22 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, xlogy
 
-from kernax.estimators.base import LeftOut
+from kernax.estimators.forecast import Forecast
+from kernax.estimators.member import Member
+from kernax.estimators.outcome import Outcome
 from kernax.estimators.relevance import lengthscales, relevance
-from kernax.estimators.rows import moments
+from kernax.estimators.rows import Rows, moments
+from kernax.estimators.stacking import tempered
 from kernax.estimators.summary import Summary
-from kernax.parameters import parameters
-from kernax.solvers import planner
+from kernax.likelihoods import Gaussian
 
 _FEW_ROWS = 20
 
-# An error above this share of the baseline's is no real gain, and one below the second always is.
-_NO_GAIN, _SURE_GAIN = 0.97, 0.8
+# An error above this share of the baseline's is no real gain.
+_NO_GAIN = 0.97
 
-# Standard deviations beyond which a leave-one-out error is named, and a widening of the error bars that is.
-_OUTLIER, _MUCH_WIDER = 6.0, 1.5
+# Standard deviations beyond which a held-out error is named, how many are, and a widening of the error bars that is.
+_OUTLIER, _MOST_NAMED, _MUCH_WIDER = 6.0, 5, 1.5
 
 # An error is material past this share of y's spread, and dominant past this share of all the squared error.
 _MATERIAL, _DOMINANT = 0.1, 0.4
@@ -27,57 +29,102 @@ _MATERIAL, _DOMINANT = 0.1, 0.4
 # A column does not matter below these shares of the top column's relevance and of the error, or far below the first.
 _OF_TOP, _OF_ERROR, _NEGLIGIBLE = 0.1, 0.25, 0.002
 
-_SHOWN_OUTPUTS = 6
+_SHOWN_OUTPUTS, _NOISE_ROWS = 6, 512
 
 
-def of_regressor(estimator: Any, left_out: LeftOut | None, variance_factor: np.ndarray) -> Summary:
-    """The summary of a `KernelRegressor`, whose variances are multiplied by `variance_factor`."""
-    model, sample, unit = estimator.fit_.model, estimator.sample_, estimator.y_unit_
-    scale = model.scale * variance_factor
-    figures = {"noise": np.sqrt(model.lam * scale) * unit}
-    facts, trouble, relative_error, z = [("noise", f"{_listed(figures['noise'])} (standard deviation)")], [], 0.0, None
-    if left_out is not None:
-        mean, spread = moments(sample.y, sample.weight)
-        # The mean is left out too, which lengthens each row's distance from it.
-        from_mean = (sample.y - mean) / (1 - sample.weight / sample.weight.sum())[:, None]
-        error, baseline = (np.sqrt(sample.mean(errors**2)) for errors in (left_out.residual, from_mean))
-        z = left_out.residual / np.sqrt(left_out.variance[:, None] * scale)
-        coverage = np.mean(np.abs(z) <= ndtri(0.975) * (1 + 1e-9), axis=0)
-        figures |= {"error": error * unit, "baseline_error": baseline * unit, "coverage": coverage}
+def of_regressor(estimator: Any) -> Summary:
+    """The summary of a `KernelRegressor`."""
+    sample, outcome, held = estimator.sample_, estimator.outcome_, estimator._held_out()
+    figures = {"noise": _noise(estimator)}
+    facts, trouble, relative_error = [("noise", f"{_listed(figures['noise'])} (standard deviation)")], [], 0.0
+    if words := _range_words(outcome):
+        facts.append(("range of y", words))
+    per_row: dict[str, np.ndarray] = {}
+    if held is not None:
+        (predictions, forecasts), spread = held, moments(sample.y, sample.weight)[1]
+        residuals = sample.y - predictions
+        error, baseline = (
+            outcome.unit * np.sqrt(sample.mean((e / outcome.unit) ** 2)) for e in (residuals, _from_mean(sample))
+        )
+        low, high = estimator._quantiles(forecasts, ndtri([[[0.025]], [[0.975]]]) * (1 + 1e-9), True)
+        covered = (low <= sample.y) & (sample.y <= high)
+        z = residuals / sum(share * forecast.deviation() for share, forecast in forecasts)
+        figures |= {"error": error, "baseline_error": baseline, "coverage": covered.mean(axis=0)}
         facts += [
-            ("leave-one-out RMSE", f"{_listed(error * unit)}, against {_listed(baseline * unit)} for the mean"),
-            ("95% intervals cover", f"{_listed(coverage, '.1%')} of leave-one-out errors"),
+            (f"{_held_words(sample)} RMSE", f"{_listed(error)}, against {_listed(baseline)} for the mean"),
+            ("95% intervals cover", f"{_listed(figures['coverage'], '.1%')} of {_held_words(sample)} errors"),
         ]
-        widening = np.sqrt(variance_factor.mean())
+        lead = max(forecasts, key=lambda pair: pair[0])[1]
+        widening = np.sqrt(lead.scatter.factor.mean()) if lead.scatter and lead.scatter.shape is None else 1.0
         if widening >= 1.01:
             facts[-1] = facts[-1][0], f"{facts[-1][1]}, after widening by {widening - 1:.0%}"
-        relative_error = float(np.linalg.norm(error) / (np.linalg.norm(spread) or 1))
-        relative = left_out.residual / np.where(spread > 0, spread, np.inf)
-        # Each tuned parameter flatters the errors by about one row's share.
-        tuned = sum(np.size(leaf.value) for leaf in parameters(model.kernel)) + 1
-        useless = (spread > 0) & (error > np.clip(1 - tuned / len(z), _SURE_GAIN, _NO_GAIN) * baseline)
-        trouble = list(_regression_trouble(relative, z, sample.position, useless, widening))
-        z = z[np.argsort(sample.position)].reshape(len(z), *estimator.output_shape_)
+        relative_error = float(np.linalg.norm(error / outcome.unit) / (np.linalg.norm(spread / outcome.unit) or 1))
+        relative = residuals / np.where(spread > 0, spread, np.inf)
+        sizes = np.max([np.abs(f.errors(sample.y) if f.likelihood.has_noise else z) for _, f in forecasts], axis=0)
+        # Wild rows are missed by the model and by the mean alike, and say nothing of which is better.
+        weights = [
+            tempered(np.column_stack(pair), sample.weight)
+            for pair in zip(relative.T, (_from_mean(sample) / np.where(spread > 0, spread, np.inf)).T, strict=True)
+        ]
+        own, by_mean = (
+            np.sum(np.transpose(weights) * (e / outcome.unit) ** 2, axis=0) for e in (residuals, _from_mean(sample))
+        )
+        useless = (spread > 0) & (own > _NO_GAIN**2 * by_mean)
+        trouble = list(_regression_trouble(relative, sizes / widening, sample.position, useless, widening))
+        per_row = {"standardized_residuals": z, "predictions": predictions, "residuals": residuals, "covered": covered}
     shaped = {name: value.reshape(estimator.output_shape_)[()] for name, value in figures.items()}
-    return _summary(estimator, facts, trouble, relative_error, standardized_residuals=z, **shaped)
+    order = np.argsort(sample.position)
+    shaped |= {name: value[order].reshape(len(order), *estimator.output_shape_) for name, value in per_row.items()}
+    return _summary(estimator, facts, trouble, relative_error, **shaped)
+
+
+def _held_words(sample: Rows) -> str:
+    return "leave-one-out" if sample.groups is None else "new-group"
+
+
+def _from_mean(sample: Rows) -> np.ndarray:
+    """Each y less the mean of the rows that are not held out with it."""
+    units = np.arange(len(sample.y)) if sample.groups is None else sample.groups
+    gaps, weight = sample.y - moments(sample.y, sample.weight)[0], sample.weight
+    np.add.at(sums := np.zeros((units.max() + 1, gaps.shape[1])), units, weight[:, None] * gaps)
+    return gaps + sums[units] / (weight.sum() - np.bincount(units, weight)[units])[:, None]
+
+
+def _noise(estimator: Any) -> np.ndarray:
+    """The root mean square over the rows of what an observation would scatter by if f were known, (t,)."""
+    X, total = estimator.sample_.sample(_NOISE_ROWS, estimator.seed_).X, 0.0
+    for member in filter(lambda member: member.interval_share, estimator.members_):
+        latent, unit = member.typical_latent(X, 0.0), estimator.outcome_.unit
+        forecast = Forecast(member.fit.model.likelihood, latent, estimator.outcome_, estimator._calibration(member))
+        total += member.interval_share * unit * np.sqrt(np.mean((forecast.deviation() / unit) ** 2, axis=0))
+    return np.asarray(total)
+
+
+def _range_words(outcome: Outcome) -> str:
+    ends = [
+        f"{words} {end:.6g}"
+        for words, end in (("at least", outcome.low), ("at most", outcome.high))
+        if np.isfinite(end)
+    ]
+    return ", ".join(["whole numbers"] * outcome.whole + ends)
 
 
 def _regression_trouble(
     relative: np.ndarray, z: np.ndarray, position: np.ndarray, useless: np.ndarray, widening: float
 ) -> Iterator[str]:
-    """`relative` and `z` are the errors (n, t) over y's standard deviation and over their own."""
+    """`relative` and `z` are the errors (n, t) over y's standard deviation, and their sizes over their own."""
     if useless.any():
         which = f" for outputs {_listed(np.flatnonzero(useless), 'd')}" if len(useless) > 1 else ""
         yield f"The model predicts no better than the mean{which}: the columns say little, or the rows are too few."
     material = np.abs(relative) > _MATERIAL
     # In a small table a wild row inflates the error bars by which it is judged, but it still dominates the error.
     dominant = relative**2 > _DOMINANT * np.sum(relative**2, axis=0)
-    sizes = np.max(np.abs(z) * (material & (np.abs(z) > np.where(dominant, _OUTLIER / 2, _OUTLIER))), axis=1)
-    if sizes.any():
+    sizes = np.max(z * (material & (z > np.where(dominant, _OUTLIER / 2, _OUTLIER))), axis=1)
+    if count := int(np.count_nonzero(sizes)):
+        named = ", ".join(f"row {position[row]}" for row in np.argsort(-sizes)[: min(count, _MOST_NAMED)])
         yield (
-            f"Rows far from their predictions: {np.count_nonzero(sizes):,}, the worst being row "
-            f"{position[sizes.argmax()]} at {sizes.max():.0f} standard deviations. Check them for mistakes. If y's "
-            "noise grows with its size, fit its logarithm."
+            f"Rows far from their predictions, by up to {sizes.max():.0f} standard deviations: {named}"
+            f"{f' and {count - _MOST_NAMED:,} more' * (count > _MOST_NAMED)}. Check them for mistakes."
         )
     if widening > _MUCH_WIDER and material.any():
         yield "The errors are far from normal with one noise level, so intervals hold on average but not at every row."
@@ -88,13 +135,13 @@ def of_classifier(estimator: Any, log_p: np.ndarray, counts: np.ndarray) -> Summ
     facts = [("classes", f"{len(estimator.classes_):,}")]
     if len(counts) == 0:
         return _summary(estimator, facts, [], 0.0)
-    counts = counts / counts.sum()
+    counts, held = counts / counts.sum(), _held_words(estimator.sample_)
     shares = counts.sum(axis=0)
     error = float(np.sum(counts, where=np.arange(len(shares)) != log_p.argmax(axis=1)[:, None]))
     baseline, loss, baseline_loss = 1 - shares.max(), -np.sum(counts * log_p), -xlogy(shares, shares).sum()
     facts += [
-        ("leave-one-out error", f"{error:.1%} of labels, against {baseline:.1%} for the most common class"),
-        ("leave-one-out log loss", f"{abs(loss):.3g}, against {abs(baseline_loss):.3g} for the classes' shares"),
+        (f"{held} error", f"{error:.1%} of labels, against {baseline:.1%} for the most common class"),
+        (f"{held} log loss", f"{abs(loss):.3g}, against {abs(baseline_loss):.3g} for the classes' shares"),
     ]
     trouble = []
     if loss > _NO_GAIN * baseline_loss > 0:
@@ -106,8 +153,11 @@ def of_classifier(estimator: Any, log_p: np.ndarray, counts: np.ndarray) -> Summ
 def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: float, **figures: Any) -> Summary:
     fit, sample, inputs, columns = estimator.fit_, estimator.sample_, estimator.inputs_, estimator.columns_
     given, distinct = estimator.row_counts_
-    effects = relevance(fit, sample, inputs.source, len(columns), estimator.seed_)
-    scales = lengthscales(fit.model.kernel, inputs.source, inputs.unit, len(columns))
+    # The groups of training may be one more column.
+    count, size = len(columns) + 1, sum(member.fit.posterior.size for member in estimator.members_)
+    scaled = sample._replace(y=estimator._model_targets(sample.y, Gaussian()))
+    effects = relevance(estimator._response, size, scaled, inputs.source, len(columns), estimator.seed_)
+    scales = _lengthscales(estimator, count)[:-1]
     idle = effects <= max(min(_OF_TOP * effects.max(), _OF_ERROR * relative_error), _NEGLIGIBLE * effects.max())
     merged = f" ({distinct:,} after merging repeats and dropping zero weights)" if distinct < given else ""
     if len(sample.X) < estimator.fitted_rows_:
@@ -115,7 +165,7 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
     tuning = estimator.tuning_
     outcome = "not needed" if tuning is None else "converged" if tuning.converged else "did not converge"
     facts += [
-        ("kernel", _kernel_words(estimator)),
+        *(_member_fact(estimator, member) for member in estimator.members_),
         ("solver", _solver_words(estimator)),
         ("tuning", outcome if tuning is None else f"{outcome}: {tuning.evaluations} evaluations, {tuning.loss_name}"),
     ]
@@ -133,6 +183,21 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
         rows=np.sort(sample.position),
         **figures,
     )
+
+
+def _lengthscales(estimator: Any, columns: int) -> np.ndarray:
+    """Those of the first member that has any. Under a bend they are typical ones."""
+    inputs, X = estimator.inputs_, estimator.sample_.X
+    for member in estimator.members_:
+        stretch = (
+            1.0
+            if member.bend is None
+            else np.nan_to_num(member.bend(X).std(axis=0) / np.where(X.std(axis=0), X.std(axis=0), np.nan), nan=1)
+        )
+        found = lengthscales(member.fit.model.kernel, inputs.source, inputs.measures() / stretch, columns)
+        if np.isfinite(found).any():
+            break
+    return found
 
 
 def _general_trouble(estimator: Any, checked: bool) -> Iterator[str]:
@@ -154,27 +219,32 @@ def _general_trouble(estimator: Any, checked: bool) -> Iterator[str]:
 
 def _column_note(column: Any, lengthscale: float, idle: bool) -> str:
     if np.isinf(lengthscale):
-        return "constant"
-    kind = {"numbers": "", "categories": f"{len(column.levels):,} categories"}.get(column.kind, "in days")
+        return "a row index, left out" if column.kind == "row index" else "constant"
+    kind = (
+        f"{len(column.levels):,} {column.kind}"
+        if "categories" in column.kind
+        else "in days" * (column.kind != "numbers")
+    )
     return "; ".join(filter(None, (kind, "does not matter" if idle else "")))
 
 
-def _kernel_words(estimator: Any) -> str:
-    kernel = estimator.fit_.model.kernel
+def _member_fact(estimator: Any, member: Member) -> tuple[str, str]:
+    model, words = member.fit.model, member.words
     if estimator.kernel is not None:
-        scale = estimator.fit_.model.scale
-        return str(kernel) if scale == 1 else f"{scale:.4g} * ({kernel})"
-    shapes = [term.factors[1] for term in kernel.additive_terms()]
-    words = " + ".join(f"Matérn-{2 * shape.nu:.0f}/2" for shape in shapes)
-    sharing = np.bincount(shapes[0].groups).max()
-    return f"{words}, with one lengthscale " + (f"shared by {sharing:,} columns" if sharing > 1 else "per column")
+        words = str(model.kernel) if model.scale == 1 else f"{model.scale:.4g} * ({model.kernel})"
+    is_classifier = hasattr(estimator, "classes_")
+    how = "least squares on the classes" if is_classifier and model.likelihood.is_plain else model.likelihood.words()
+    if len(estimator.members_) == 1:
+        return "model", f"{words}; {how}"
+    intervals = "" if is_classifier else f", {member.interval_share:.0%} of the intervals"
+    return f"{member.share:.0%} of the prediction{intervals}", f"{words}; {how}"
 
 
 def _solver_words(estimator: Any) -> str:
     fit = estimator.fit_
     words = f"{fit.report.solver}, exact"
     if fit.report.solver == "Nystrom":
-        why = f" because there are more than {planner.MOST_EXACT_ROWS:,} rows" if estimator.solver is None else ""
+        why = " because the exact fit would take too long" if estimator.solver is None else ""
         words = f"Nyström with {len(fit.coef):,} centres, an approximation{why}"
     return f"{words}. {fit.report.note}" if fit.report.note else words
 

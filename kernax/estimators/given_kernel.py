@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernax.estimators.rows import Rows
+from kernax.estimators.standardised import medians
 from kernax.estimators.table import Column
 from kernax.kernels import Kernel
 
@@ -18,20 +19,29 @@ class Indicated(NamedTuple):
     """A given kernel's inputs: the `source` columns as they are, or where there is a `level`, whether they equal it.
 
     The first indicator of a categorical column takes its place and the others go last, so other columns do not move.
+    A blank number becomes its `fill`.
     """
 
     source: np.ndarray
     level: np.ndarray
+    fill: np.ndarray
 
-    @property
-    def unit(self) -> np.ndarray:
+    def measures(self) -> np.ndarray:
         """Each input in the units of its column."""
         return np.ones(len(self.source))
 
     def encode(self, table: np.ndarray) -> np.ndarray:
         """Rows of the table (m, d) as the kernel sees them."""
         X = table.take(self.source, axis=1)
-        return np.where(np.isnan(self.level), X, np.equal(X, self.level))
+        return self.filled(np.where(np.isnan(self.level), X, np.equal(X, self.level)))
+
+    def filled(self, X: np.ndarray) -> np.ndarray:
+        """Inputs with a likely number in place of each NaN."""
+        return np.where(np.isnan(X), self.fill, X)
+
+    def unmarked(self, seen: list[int]) -> np.ndarray:
+        """Whether each input is a number whose blanks nothing marks."""
+        return np.isnan(self.level)
 
 
 def adapt(kernel: Kernel, rows: Rows, columns: tuple[Column, ...], variance: float) -> tuple[Indicated, Kernel]:
@@ -39,10 +49,11 @@ def adapt(kernel: Kernel, rows: Rows, columns: tuple[Column, ...], variance: flo
     source, level = list(range(len(columns))), [np.nan] * len(columns)
     for index, column in enumerate(columns):
         if column.kind == "categories":
-            codes, counts = np.unique(rows.X[:, index], return_counts=True)
+            codes, counts = np.unique(np.nan_to_num(rows.X[:, index], nan=-np.inf), return_counts=True)
             level[index], *others = codes[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]]
             source, level = source + [index] * len(others), level + others
-    inputs = Indicated(np.array(source), np.array(level))
+    inputs = Indicated(np.array(source), np.array(level), medians(rows.X)[source])
+    kernel = kernel.with_column_names(tuple(column.name for column in columns))
     kernel = kernel.with_repeated_columns(inputs.source) if len(source) > len(columns) else kernel
     share = variance / len(kernel.additive_terms())
     terms = (term if term.has_amplitude() else term * share for term in kernel.additive_terms())

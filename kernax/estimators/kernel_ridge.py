@@ -8,7 +8,7 @@ from sklearn import kernel_ridge
 from sklearn.utils import check_array, gen_batches
 
 from kernax.arrays import Array
-from kernax.checks import as_numbers, require_faithful_integers, require_no_times
+from kernax.checks import as_numbers, column_names, require_faithful_integers, require_no_times, require_same_index
 from kernax.estimators.nested import NestedKernelParameters
 from kernax.estimators.translation import translate_name, translate_object
 from kernax.estimators.validation import check_columns, numeric_targets, require_fitted
@@ -48,13 +48,16 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
         """Fit to X (n, d), or the matrix (n, n) if precomputed, and y (n,) or (n, t)."""
         self._validate_params()
         self.__dict__.pop("dual_coef_", None)
-        X = self._checked(X, reset=True)
+        require_same_index(X, y=y, sample_weight=sample_weight)
+        names, X = column_names(X), self._checked(X, reset=True)
         y = numeric_targets(self, y, X.shape[0])
         targets = y.reshape(len(y), -1)
         alpha = as_numbers(self.alpha, "alpha").ravel()
         if len(alpha) not in (1, targets.shape[1]) or alpha.min() < 0:
             raise ValueError(f"alpha must be one number ≥ 0, or one for each of {targets.shape[1]} outputs: {alpha}.")
         self.kernel_ = self._translated(X)
+        if names and self.kernel_ is not None:
+            self.kernel_ = self.kernel_.with_column_names(names)
         kernel, inputs = self.kernel_, X
         if kernel is None:
             kernel, inputs = Precomputed(_dense(self._get_kernel(X))), np.arange(X.shape[0])
@@ -81,7 +84,10 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
     def _predict(self, X: Any) -> Array:
         if self.kernel_ is None:
             return self._get_kernel(X, self.X_fit_) @ self.dual_coef_
-        if self.fit_ is None:
+        # The coefficients may have been assigned or edited.
+        if self.fit_ is None or not np.array_equal(
+            self.fit_.posterior.coefficients().ravel(), np.ravel(self.dual_coef_)
+        ):
             return self.kernel_.matvec(_dense(X), self.X_fit_, self.dual_coef_)
         return self.fit_.predict(_dense(X)).reshape(X.shape[0], *self.dual_coef_.shape[1:])
 
@@ -93,7 +99,8 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
                 raise ValueError(f"X holds {X.dtype}, not numbers. Convert it to numbers in a unit of your choice.")
             array = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
             array = check_array(array, ("csr", "csc"), dtype=np.float64, ensure_all_finite=issparse(X), input_name="X")
-            require_faithful_integers(X if reset else None, "X")
+            if reset:
+                require_faithful_integers(X, "X")
         array = _dense(array) if isinstance(self.kernel, Kernel) else array
         array = array if issparse(array) else as_numbers(array, "X")
         check_columns(self, X, reset)

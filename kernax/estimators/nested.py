@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Self
 
-from kernax.kernels import After, Kernel
+from kernax.kernels import After, Kernel, OnColumns
 from kernax.parameters import replace
 
 
@@ -33,6 +33,8 @@ class NestedKernelParameters:
 def _children(node: Any) -> dict[str, Any]:
     if isinstance(node, After):
         return {"kernel": node.kernel}
+    if isinstance(node, OnColumns):
+        return {"kernel": node.kernel, "columns": node.names or node.columns}
     if isinstance(node, Kernel):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if isinstance(node, tuple):
@@ -52,5 +54,7 @@ def _changed(node: Any, path: list[str], value: Any) -> Any:
     child = _changed(_children(node)[path[0]], path[1:], value)
     if isinstance(node, tuple):
         return tuple(child if str(index) == path[0] else part for index, part in enumerate(node))
+    if isinstance(node, OnColumns) and path[0] == "columns":
+        return node.kernel.on(child)
     # A new value goes through the constructor, which converts and checks it.
     return (replace if isinstance(child, Kernel) else dataclasses.replace)(node, **{path[0]: child})

@@ -7,18 +7,25 @@ from scipy.sparse import csr_array
 
 from kernax.checks import as_weights
 
+# Rows are copies if they agree to these shares of each column's spread.
+_SAME_X, _SAME_Y = 1e-3, 1e-5
+
 
 class Rows(NamedTuple):
-    """X (n, d), y (n, t), positive weights (n,), and where each row first stood in the user's table (n,)."""
+    """X (n, d), y (n, t), positive weights (n,), and where each row first stood in the user's table (n,).
+
+    `groups` (n,) are whole numbers, the same for rows that must be held out together.
+    """
 
     X: np.ndarray
     y: np.ndarray
     weight: np.ndarray
     position: np.ndarray
+    groups: np.ndarray | None = None
 
     def subset(self, index: np.ndarray) -> "Rows":
         """Some of the rows."""
-        return Rows(*(array[index] for array in self))
+        return Rows(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
     def sample(self, most: int, seed: int) -> "Rows":
         """At most `most` rows, drawn at random."""
@@ -31,7 +38,9 @@ class Rows(NamedTuple):
         return np.average(values, axis=0, weights=self.weight)
 
 
-def merge_repeats(X: np.ndarray, y: np.ndarray, sample_weight: Any, same_y: bool = True) -> Rows:
+def merge_repeats(
+    X: np.ndarray, y: np.ndarray, sample_weight: Any, groups: np.ndarray | None = None, same_y: bool = True
+) -> Rows:
     """Drop rows of weight zero, and make one of rows with the same x (and `same_y`), summing weights and averaging y.
 
     A repeat is predicted perfectly by its twin, which drives the noise to zero under any objective. The result is
@@ -39,13 +48,44 @@ def merge_repeats(X: np.ndarray, y: np.ndarray, sample_weight: Any, same_y: bool
     """
     weight = np.asarray(as_weights(sample_weight, len(X)), np.float64)
     position = np.flatnonzero(weight)
-    keys = (np.hstack([X, y]) if same_y else X)[position]
+    X, y = _without_rounding(X, y, position)
+    # A blank equals another blank.
+    keys = np.nan_to_num(
+        np.column_stack([X, *[y] * same_y, *([] if groups is None else [groups])])[position], nan=np.inf
+    )
     order = np.lexsort(keys.T[::-1])
     keys, position = keys[order], position[order]
     starts = np.flatnonzero(np.append(True, np.any(keys[1:] != keys[:-1], axis=1)))
     members = csr_array((weight[position], position, np.append(starts, len(position))), (len(starts), len(X)))
     first, total = position[starts], members.sum(axis=1)
-    return Rows(X[first], y[first] if same_y else members @ y / total[:, None], total, first)
+    return Rows(
+        X[first],
+        y[first] if same_y else members @ y / total[:, None],
+        total,
+        first,
+        None if groups is None else groups[first],
+    )
+
+
+def _without_rounding(X: np.ndarray, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """X and y, where rows that differ only as a copy does after rounding have been made the same."""
+    mean, spread = moments(y[used])
+    keys = np.round((y[used] - mean) / np.where(spread > 0, spread, 1) / _SAME_Y)
+    if len(np.unique(keys[:, 0])) == len(keys):
+        return X, y
+    values = np.nan_to_num(X[used])
+    spread = moments(values)[1]
+    # Far below the gaps that as many random rows would have. Whole numbers were not rounded.
+    share = min(_SAME_X, len(used) ** (-1 / max(np.count_nonzero(spread), 1)) / 20)
+    allowed = share * spread * np.any(values != np.round(values), axis=0)
+    order = np.lexsort([*values.T[np.argsort(-allowed, kind="stable")][::-1], *keys.T])
+    same = (keys[order][1:] == keys[order][:-1]).all(axis=1) & (np.abs(np.diff(values[order], axis=0)) <= allowed).all(
+        axis=1
+    )
+    same &= (np.isnan(X[used[order[1:]]]) == np.isnan(X[used[order[:-1]]])).all(axis=1)
+    first = np.arange(len(X))
+    first[used[order]] = used[order][np.maximum.accumulate(np.arange(len(used)) * np.append(True, ~same))]
+    return X[first], y[first]
 
 
 def moments(values: np.ndarray, weight: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -6,10 +6,7 @@ from scipy.special import betainc
 from kernax.estimators.rows import Rows, moments
 
 # Every column gets its own lengthscale if there are this few, or this many rows for each, up to the last number.
-_FEW_COLUMNS, _ROWS_PER_COLUMN, _MANY_COLUMNS = 10, 10, 128
-
-# When more columns than this stand out, the signal is spread over the table, as in an image, and all share.
-_MOST_SELECTED = 48
+_FEW_COLUMNS, _ROWS_PER_COLUMN, MANY_COLUMNS = 10, 10, 128
 
 # The chance of selecting any column of pure noise.
 _FALSE_ALARM = 0.1
@@ -22,23 +19,24 @@ def own_lengthscales(rows: Rows, seed: int) -> np.ndarray:
     """Whether each column (d,) gets a lengthscale of its own.
 
     A lengthscale for each of very many columns fits the noise. In such a table, only the columns whose effect is
-    significant get their own, and the rest share one.
+    significant get their own, and the rest share one. If those would take over half of what the rows can afford, the
+    signal is spread over the table, as in an image, and all share.
     """
     count, columns = rows.X.shape
-    if columns <= np.clip(count // _ROWS_PER_COLUMN, _FEW_COLUMNS, _MANY_COLUMNS):
+    if columns <= (affordable := int(np.clip(count // _ROWS_PER_COLUMN, _FEW_COLUMNS, MANY_COLUMNS))):
         return np.ones(columns, bool)
     sample = rows.sample(_SCREENED_ROWS, seed)
-    return np.isin(np.arange(columns), _stand_out(sample.X, sample.y))
+    return np.isin(np.arange(columns), _stand_out(sample.X, sample.y, max(affordable // 2, _FEW_COLUMNS)))
 
 
-def _stand_out(X: np.ndarray, y: np.ndarray) -> list[int]:
+def _stand_out(X: np.ndarray, y: np.ndarray, most: int) -> list[int]:
     """Forward selection of additive cubic effects, while the best passes an F test corrected for the many tried."""
     (rows, columns), outputs = X.shape, y.shape[1]
     bases = _orthonormal_powers(X)
     chosen: list[int] = []
     span = np.full((rows, 1), rows**-0.5)
     degrees = np.arange(1, _DEGREE + 1)
-    while len(chosen) <= _MOST_SELECTED:
+    while len(chosen) <= most:
         residual = y - span @ (span.T @ y)
         freedom, total = rows - span.shape[1], np.sum(residual**2)
         if freedom <= 2 * _DEGREE or total <= 1e-12 * np.sum(y**2):

@@ -24,11 +24,12 @@ class Summary:
             constant, and NaN where the kernel has none. In a sum, it is that of the term that varies most there.
         irrelevant: The names of the columns that make no real difference.
         noise: The standard deviation of an observation of mean weight. None for a classifier.
-        error: The leave-one-out root mean squared error, or for a classifier the share of wrong labels.
+        error: The held-out root mean squared error, or for a classifier the share of wrong labels.
         baseline_error: The same for always predicting the mean, or the most common class.
-        coverage: The share of leave-one-out errors inside their 95% intervals. None for a classifier.
-        standardized_residuals: Each leave-one-out error over its standard deviation, (n,) or (n, t). None for a
-            classifier.
+        coverage: The share of held-out rows inside their 95% intervals. None for a classifier, as are the next three.
+        predictions, residuals: Each held-out prediction and its error, (n,) or (n, t).
+        standardized_residuals: Each error over its standard deviation.
+        covered: Whether each row is inside its 95% interval.
         rows: (n,), the position in X of the row behind each residual. Repeats count once, and a large table is sampled.
         solver: The solver that made the fit.
         converged: Whether tuning reached a minimum.
@@ -52,6 +53,9 @@ class Summary:
     noise: np.ndarray | float | None = None
     coverage: np.ndarray | float | None = None
     standardized_residuals: np.ndarray | None = None
+    predictions: np.ndarray | None = None
+    residuals: np.ndarray | None = None
+    covered: np.ndarray | None = None
 
     def _column_rows(self) -> list[tuple[str, ...]]:
         order = np.argsort(-self.relevance, kind="stable")

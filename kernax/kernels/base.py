@@ -183,6 +183,10 @@ class Kernel(Parametrised):
                 widened[field.name] = np.take(value, source, axis=-1) if per_column else value
         return replace(self, **widened).map_children(lambda child: child.with_repeated_columns(source))
 
+    def with_column_names(self, names: tuple[str, ...]) -> Self:
+        """The kernel for a table with these columns, where `.on` has chosen some by name."""
+        return self.map_children(lambda child: child.with_column_names(names))
+
     def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
         return 1.0, np.zeros(columns)
@@ -204,7 +208,7 @@ class Kernel(Parametrised):
         return matrices.matvec(self, X, Z, V, dtype)
 
     def on(self, columns: Any) -> "Kernel":
-        """This kernel on some columns only: k(x[columns], z[columns]). Takes positions or a boolean mask."""
+        """This kernel on some columns only: k(x[columns], z[columns]). Takes names, positions or a boolean mask."""
         return kernels.OnColumns(self, columns)
 
     def after(self, fn: Callable[[Array], Array]) -> "Kernel":

@@ -52,6 +52,7 @@ class OnColumns(Mapped):
     kernel: Kernel
     columns: tuple[int, ...] = eqx.field(static=True)
     mask_length: int | None = eqx.field(static=True)
+    names: tuple[str, ...] | None = eqx.field(static=True)
 
     closed_form: ClassVar[bool] = True
 
@@ -59,11 +60,23 @@ class OnColumns(Mapped):
         chosen = np.atleast_1d(columns)
         self.mask_length = chosen.size if chosen.dtype == bool else None
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        if chosen.ndim != 1 or chosen.size == 0 or chosen.dtype.kind not in "iu":
-            raise ValueError(f"columns must be one or more column positions, or a boolean mask, got {columns!r}.")
-        self.kernel, self.columns = kernel, tuple(chosen.tolist())
+        named = all(isinstance(name, str) for name in np.array(columns, object).ravel())
+        if chosen.ndim != 1 or chosen.size == 0 or not (named or chosen.dtype.kind in "iu"):
+            raise ValueError(f"columns must be one or more names or positions, or a boolean mask, got {columns!r}.")
+        self.kernel, self.names = kernel, tuple(chosen.tolist()) if named else None
+        self.columns = () if named else tuple(chosen.tolist())
+
+    def with_column_names(self, names: tuple[str, ...]) -> Self:
+        if unknown := [name for name in self.names or () if names.count(name) != 1]:
+            raise ValueError(f"columns: {unknown} must each name one of {list(names)}.")
+        found = self if self.names is None else replace(self, columns=tuple(map(names.index, self.names)))
+        return replace(
+            found, kernel=self.kernel.with_column_names(tuple(names[c] for c in found._positions(len(names))))
+        )
 
     def _positions(self, count: int) -> np.ndarray:
+        if not self.columns:
+            raise ValueError(f"columns {list(self.names or ())} are names, so X must be a table that has them.")
         if self.mask_length not in (None, count):
             raise ValueError(f"columns: the mask has {self.mask_length} entries, but X has {count} columns.")
         # JAX would clamp an index that is out of range.
@@ -78,7 +91,7 @@ class OnColumns(Mapped):
         return self.kernel.linearised(self.transform(X), self.transform(Z), dtype)
 
     def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
-        return replace(self, kernel=self.kernel.pinned(len(self.columns), dtypes))
+        return replace(self, kernel=self.kernel.pinned(len(self._positions(columns)), dtypes))
 
     def host_cost(self, columns: int) -> float:
         return self.kernel.host_cost(len(self.columns))
@@ -99,15 +112,33 @@ class OnColumns(Mapped):
         further = [index for index in range(count, len(source)) if source[index] in chosen]
         inner = np.array([*range(len(chosen)), *(chosen.index(source[index]) for index in further)])
         kernel = self.kernel.with_repeated_columns(inner)
-        return replace(self, kernel=kernel, columns=(*chosen, *further), mask_length=None)
+        return replace(self, kernel=kernel, columns=(*chosen, *further), mask_length=None, names=None)
 
     def formula(self) -> str:
-        return f"{bracketed(self.kernel, Sum, Product, Power)}.on({list(self.columns)})"
+        return f"{bracketed(self.kernel, Sum, Product, Power)}.on({list(self.names or self.columns)})"
 
 
 def with_floats_as(tree: Any, dtype: DTypeLike) -> Any:
     """Networks are usually made in float32; their weights follow the inputs."""
     return jax.tree.map(lambda leaf: xp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, tree)
+
+
+def split_function(function: Any) -> tuple[Any, tuple[tuple, Any]]:
+    """A function's arrays, and the rest of it in a form that can be a static field."""
+    arrays, rest = eqx.partition(function, eqx.is_array)
+    leaves, structure = jax.tree.flatten(rest)
+    return arrays, (tuple(leaves), structure)
+
+
+def whole_function(arrays: Any, rest: tuple[tuple, Any]) -> Any:
+    """The inverse of `split_function`."""
+    return eqx.combine(arrays, jax.tree.unflatten(rest[1], rest[0]))
+
+
+def map_points(function: Callable[[Array], Array], X: Array) -> Array:
+    """A user's function of one point at each row, (n, e)."""
+    with full_precision():
+        return jax.vmap(with_floats_as(function, X.dtype))(X).reshape(len(X), -1).astype(X.dtype)
 
 
 class After(Mapped):
@@ -125,29 +156,27 @@ class After(Mapped):
     def __init__(self, kernel: Kernel, fn: Callable[[Array], Array]):
         if not callable(fn):
             raise ValueError(f"fn must be callable, got {type(fn).__name__}.")
-        self.kernel = kernel
-        self.fn, rest = eqx.partition(fn, eqx.is_array)
-        leaves, structure = jax.tree.flatten(rest)
-        self.rest = tuple(leaves), structure
+        self.kernel, (self.fn, self.rest) = kernel, split_function(fn)
 
     @property
     def function(self) -> Callable[[Array], Array]:
         """The input map, with its current weights."""
-        return eqx.combine(self.fn, jax.tree.unflatten(self.rest[1], self.rest[0]))
+        return whole_function(self.fn, self.rest)
 
     def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
         return kernels.PinnedAfter.of(self, columns, dtypes)
 
     def transform(self, X: Array) -> Array:
-        function = with_floats_as(self.function, X.dtype)
-        with full_precision():
-            return jax.vmap(function)(X).reshape(len(X), -1).astype(X.dtype)
+        return map_points(self.function, X)
 
     def feature_count(self, columns: int) -> float:
         mapped = jax.eval_shape(lambda X: self.transform(X), jax.ShapeDtypeStruct((1, columns), widest()))
         return self.kernel.feature_count(mapped.shape[1])
 
     def with_repeated_columns(self, source: np.ndarray) -> Self:
+        return self
+
+    def with_column_names(self, names: tuple[str, ...]) -> Self:
         return self
 
     def formula(self) -> str:

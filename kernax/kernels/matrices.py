@@ -25,6 +25,10 @@ def _dtype(*inputs: Array) -> Any:
     return jnp.result_type(float, *inputs) if transforming() else widest()
 
 
+def _named(kernel: Any, X: Any) -> Any:
+    return kernel.with_column_names(names) if (names := column_names(X)) else kernel
+
+
 def laid_out(X: Array, dtype: Any) -> Array:
     """Inputs for the present engine: for XLA, on the device and padded to whole tiles."""
     return resident(pad_rows(X.astype(dtype), len(X) if on_host() else padded_size(len(X)), "edge"))
@@ -34,7 +38,7 @@ def laid_out(X: Array, dtype: Any) -> Array:
 def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
     """k(X, Z), or k(X, X) if Z is None."""
     require_same_columns(column_names(X), column_names(Z), "Z")
-    X = as_inputs(X)
+    kernel, X = _named(kernel, X), as_inputs(X)
     other = X if Z is None else as_inputs(Z, "Z", X.shape[1])
     dtype = _dtype(X, other)
     kernel = kernel.pinned(X.shape[1], (dtype,))
@@ -52,7 +56,7 @@ def matrix(kernel: Blocks, X: Any, Z: Any) -> Array:
 @entry_point
 def diagonal(kernel: Blocks, X: Any) -> Array:
     """k(x, x) for each row."""
-    X = as_inputs(X)
+    kernel, X = _named(kernel, X), as_inputs(X)
     kernel = kernel.pinned(X.shape[1], (_dtype(X),))
     with engine(host_available()):
         return deliver(require_finite_result(map_rows(partial(_diagonal, kernel), X, _dtype(X)), "The diagonal"))
@@ -62,7 +66,7 @@ def diagonal(kernel: Blocks, X: Any) -> Array:
 def matvec(kernel: Blocks, X: Any, Z: Any, V: Any, tile_dtype: Any) -> Array:
     """k(X, Z) · V."""
     require_same_columns(column_names(X), column_names(Z), "Z")
-    X = as_inputs(X)
+    kernel, X = _named(kernel, X), as_inputs(X)
     Z = as_inputs(Z, "Z", X.shape[1])
     V = as_targets(V, len(Z), "V", "Z")
     dtype = _dtype(X, Z, V)

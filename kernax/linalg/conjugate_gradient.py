@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from kernax.arrays import Array, cond, transforming, xp
+from kernax.arrays import Array, cond, repeat, transforming, xp
 from kernax.linalg.preconditioner import Preconditioner
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import TileCache, cached, uncached
@@ -130,10 +130,10 @@ def solve(
         matrix = cached(system, mesh, dtype, cache_memory)
 
         def stretch(state: Progress) -> Progress:
-            state = _repeat(descending, lambda state: show(_step(matrix, preconditioner, R, goal, state)), state)
+            state = repeat(descending, lambda state: show(_step(matrix, preconditioner, R, goal, state)), state)
             return _check(uncached(system, mesh), R, goal, state)
 
-        return _repeat(unfinished, stretch, state)
+        return repeat(unfinished, stretch, state)
 
     with bar:
         if len(R) > _FEWEST_MIXED_ROWS and system.dtype != np.float32:
@@ -145,14 +145,6 @@ def solve(
 def _read(*values: Array) -> tuple:
     """Concrete values as NumPy's, since each operation on a JAX array outside `jit` compiles a program."""
     return values if transforming() else tuple(map(np.asarray, values))
-
-
-def _repeat(condition: Callable, step: Callable, state: Progress) -> Progress:
-    if transforming():
-        return lax.while_loop(condition, step, state)
-    while condition(state):
-        state = step(state)
-    return state
 
 
 def _shown(bar: Any, first: Array, state: Progress) -> Progress:

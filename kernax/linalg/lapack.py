@@ -44,6 +44,12 @@ def divide(upper: Array, columns: Array, transpose: bool) -> Array:
         return trsm(1.0, upper.T, columns.T, side=1, lower=True, trans_a=transpose).T
 
 
+def invert_root(upper: Array) -> Array:
+    """U⁻¹ of a concrete factor."""
+    with one_thread.lifted(len(upper) > _THREADED_ROWS):
+        return np.triu(get_lapack_funcs("trtri", (upper,))(upper.T, lower=True, overwrite_c=True)[0].T)
+
+
 def inverse_from_root(upper: Array) -> Array:
     """(UᵀU)⁻¹, which takes over a concrete factor's memory."""
     if is_jax(upper):

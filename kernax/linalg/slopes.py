@@ -1,7 +1,7 @@
 """What linear algebra needs of a kernel: tiles of it, and their derivatives in its parameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot
-from kernax.parameters import DECLARED, parameters
+from kernax.parameters import declared
 
 # sums(M, v, mirrored)[a, i] = Σ_b M[a, b] v[b] φ_i(a, b). With `mirrored`, a runs over Z and b over X.
 Sums = Callable[[Array, Array, bool], Array]
@@ -57,11 +57,6 @@ class Blocks(Protocol):
     def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> "Blocks": ...
 
     def runnable(self) -> "Blocks": ...
-
-
-def declared(kernel: Blocks) -> Any:
-    """The kernel's pytree, holding whether each leaf is a declared parameter."""
-    return jax.tree.unflatten(jax.tree.structure(kernel), [leaf.domain in DECLARED for leaf in parameters(kernel)])
 
 
 def row_gradients(kernel: Blocks, X: Array, Z: Array, weights: Array) -> Array:

@@ -11,9 +11,9 @@ from jax import lax
 
 from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.linalg import tiles
-from kernax.linalg.slopes import Blocks, declared, row_gradients
+from kernax.linalg.slopes import Blocks, row_gradients
 from kernax.linalg.tiles import TileFunction, put, row_tile, split_rows, take
-from kernax.parameters import Struct, replace
+from kernax.parameters import Struct, declared, replace
 
 
 class System(Struct):

@@ -14,6 +14,7 @@ from kernax.kernels.base import Kernel
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import deliver, entry_point, to_numpy
+from kernax.snapshots import Snapshot
 from kernax.solvers import Solver, SolverError
 from kernax.solvers.base import Job
 from kernax.solvers.dual.factor import Factoriser
@@ -31,11 +32,15 @@ def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
 
 
 class Expansion(NamedTuple):
-    """A loss, its gradient (p,) and an approximate Hessian (p, p) in the entries of `expanded_parameters`."""
+    """A loss, its gradient (p,) and an approximate Hessian (p, p) in the entries of `expanded_parameters`.
+
+    The likelihood's `state` is a good start for the next evaluation.
+    """
 
     value: Array
     gradient: Array
     curvature: Array
+    state: Array | None = None
 
     def with_scale(self, scale: Array, slopes: Array, bends: Array, coupling: Array) -> "Expansion":
         """Extended to `scale`, from the loss's `slopes` and `bends` (t,) in the logarithm of each output's.
@@ -49,8 +54,9 @@ class Expansion(NamedTuple):
 
 
 def expanded_parameters(model: Ridge) -> list[Parameter]:
-    """The leaves that an `Expansion` covers, in its order: the kernel's declared ones, then λ and `scale`."""
+    """The leaves that an `Expansion` covers, in its order: the kernel's declared ones, λ, `scale`, the likelihood's."""
     leaves = parameters({"kernel": model.kernel, "lam": model.lam, "scale": model.scale})
+    leaves += parameters({"likelihood": model.likelihood})
     return [leaf for leaf in leaves if leaf.domain in DECLARED or leaf.path in ("lam", "scale")]
 
 
@@ -58,15 +64,21 @@ _compiled = eqx.filter_jit(lambda method, loss, model: method(loss, model))
 
 
 class Loss(Module):
-    """An objective bound to data that is checked and laid out once. It is a pytree, and traceable in the model."""
+    """An objective bound to data that is checked and laid out once. It is a pytree, and traceable in the model.
+
+    Attributes:
+        problem: Holds the rows as they were observed.
+        start: Where the likelihood begins to settle its state, if not from nothing.
+        code: A snapshot of the likelihood, if it is the user's.
+    """
 
     solver: Solver
     problem: Problem
+    start: Array | None = eqx.field(default=None, kw_only=True)
+    is_plain: bool = eqx.field(default=True, kw_only=True, static=True)
+    code: Snapshot | None = eqx.field(default=None, kw_only=True, static=True)
 
     job: ClassVar[Job]
-
-    # Whether the curvature of its expansion can be trusted to tell a minimum.
-    has_sure_curvature: ClassVar[bool] = False
 
     # Whether it is continuous as a weight falls to 0. One that counts its rows is not.
     continuous_in_weights: ClassVar[bool] = False
@@ -77,7 +89,18 @@ class Loss(Module):
         plan, problem = model.plan(data, cls.job)
         solver = min(plan, key=lambda solver: solver.iterates)
         data = with_slopes_at_zero(data, model.lam) if cls.continuous_in_weights else data
-        return cls(solver, solver.lay_out(replace(problem, data=data), cls.job), *fields)
+        code = None if transforming() else model.likelihood.snapshot(data.X.shape[1])
+        problem = solver.lay_out(replace(problem, data=data), cls.job)
+        return cls(solver, problem, *fields, is_plain=model.likelihood.is_plain, code=code)
+
+    @property
+    def has_sure_curvature(self) -> bool:
+        """Whether the curvature of its expansion can be trusted to tell a minimum."""
+        return False
+
+    def started(self, state: Array | None) -> Self:
+        """The loss, with its likelihood starting from this state."""
+        return replace(self, start=state)
 
     def for_xla(self, rows: int = 0) -> Self:
         """The loss laid out for XLA, with room for `rows` rows, so that it shares the program of that many."""
@@ -104,12 +127,18 @@ class Loss(Module):
         raise NotImplementedError
 
     def at(self, model: Ridge) -> tuple[Solver, Problem]:
-        """The solver and the problem at this model's parameters."""
+        """The solver and the Gaussian problem at this model's parameters."""
+        solver, problem, state = self.settled(model)
+        return solver, replace(problem, data=model.likelihood.core.sites(problem.data, state, problem.dtype).data)
+
+    def settled(self, model: Ridge, for_evidence: bool = False) -> tuple[Solver, Problem, Any]:
+        """The solver, the problem that the likelihood's core sees, and the state of that."""
         # A solver that the model names may hold parameters of its own, such as centres.
         own = len({jax.tree.structure(solver) for solver in (model.solver, self.solver)}) == 1
         data, lam = model.working(self.problem.data), xp.asarray(model.lam)
-        problem = replace(self.problem, kernel=self.kernel_at(model), lam=lam, data=data)
-        return model.solver if own else self.solver, problem.capped()
+        problem = replace(self.problem, kernel=self.kernel_at(model), lam=lam, data=data).capped()
+        solver = model.solver if own else self.solver
+        return solver, problem, model.likelihood.core.settle(solver, problem, model.scale, self.start, for_evidence)
 
     def kernel_at(self, model: Ridge) -> Kernel:
         """The pinned kernel, with this model's parameters."""
@@ -198,7 +227,8 @@ class Objective(Module):
     @entry_point
     def __call__(self, model: Ridge, X: Any, y: Any, sample_weight: Any = None) -> Array:
         self.check_arguments(model, X)
-        loss = self.bind(model := to_numpy(model), *Data.checked(X, y, sample_weight))
+        model, data, output_shape = model.observing(X, y, sample_weight)
+        loss = self.bind(model, data, output_shape)
         value = deliver(loss.run(type(loss).__call__, model))
         if not transforming() and not xp.isfinite(value):
             raise SolverError(

@@ -23,9 +23,9 @@ class CrossValidationLoss(ValidationLoss):
 
     job: ClassVar[Job] = "held_out"
 
-    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
+    def validated(self, model: Ridge, with_variance: bool) -> tuple[HeldOut, Data]:
         solver, problem = self.at(model)
-        return solver.held_out(problem, self.folds)
+        return solver.held_out(problem, self.folds), problem.data
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
         return linearise_folds(*self.factoriser_at(model), self.folds)
@@ -43,11 +43,12 @@ class GeneralisedLoss(CrossValidationLoss):
 
     continuous_in_weights: ClassVar[bool] = False
 
-    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
-        return generalise(super().held_out(model), self.at(model)[1].data.weight)
+    def validated(self, model: Ridge, with_variance: bool) -> tuple[HeldOut, Data]:
+        held_out, sites = super().validated(model, with_variance)
+        return generalise(held_out, sites.weight), sites
 
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
-        (plain, derivatives), weight = super().linearised(model), self.at(model)[1].data.weight
+        (plain, derivatives), weight = super().linearised(model), self.problem.data.weight
         ratio = (general := generalise(plain, weight)).variance / plain.variance
 
         def chained(slopes: HeldOut, mixture: Array) -> tuple[Array, Array]:
@@ -89,6 +90,8 @@ class GCV(Objective):
     score: Score = score_field()
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> GeneralisedLoss:
+        if not model.likelihood.is_plain:
+            raise ValueError(f"GCV is for Gaussian noise. Under {type(model.likelihood).__name__}, use LeaveOneOut.")
         return GeneralisedLoss.of(model, data, Scorer.of(self.score, data, output_shape))
 
 

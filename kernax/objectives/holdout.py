@@ -31,17 +31,16 @@ class HoldoutLoss(ValidationLoss):
     def scored(self) -> Data:
         return self.validation
 
-    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
-        (solver, problem), (Z, y, weight) = self.at(model), model.working(self.validation)
+    def validated(self, model: Ridge, with_variance: bool) -> tuple[HeldOut, Data]:
+        (solver, problem), (Z, y, weight) = self.at(model), (working := model.working(self.validation))
         # Calibrating `scale` needs variances, even for a model whose fits will give none.
         posterior, cache, _ = solver.with_variances().fit(problem)
+        y = y.astype(problem.dtype)
         if not with_variance:
-            return HeldOut(
-                y.astype(problem.dtype) - map_rows(posterior.mean, Z, Z.dtype), xp.ones(len(Z), problem.dtype)
-            )
+            return HeldOut(y - map_rows(posterior.mean, Z, Z.dtype), xp.ones(len(Z), problem.dtype)), working
         moments = map_rows(partial(posterior.moments, posterior.build_cache() if cache is None else cache), Z, Z.dtype)
         noise = (model.lam / xp.where(weight > 0, weight, 1)).astype(problem.dtype)
-        return HeldOut(y.astype(problem.dtype) - moments[:, :-1], moments[:, -1] + noise)
+        return HeldOut(y - moments[:, :-1], moments[:, -1] + noise), working
 
     @property
     def expands(self) -> bool:
@@ -97,7 +96,9 @@ class Holdout(Objective):
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> HoldoutLoss:
         as_inputs(self.validation.X, "X_val", data.X.shape[1])
-        if self.validation.y.shape[1] != data.y.shape[1]:
-            raise ValueError(f"y_val has {self.validation.y.shape[1]} outputs, but y has {data.y.shape[1]}.")
-        scorer = Scorer.of(self.score, self.validation, self.output_shape)
-        return HoldoutLoss.of(model, data, scorer, with_slopes_at_zero(self.validation, np.ones(())).padded())
+        validation = self.validation._replace(y=model.likelihood.checked(self.validation.y))
+        if validation.y.shape[1] != data.y.shape[1]:
+            raise ValueError(f"y_val has {validation.y.shape[1]} outputs, but y has {data.y.shape[1]}.")
+        shape = self.output_shape if validation.y.shape == self.validation.y.shape else output_shape
+        scorer = Scorer.of(self.score, validation, shape)
+        return HoldoutLoss.of(model, data, scorer, with_slopes_at_zero(validation, np.ones(())).padded())

@@ -1,14 +1,18 @@
 """The marginal likelihood."""
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
 from kernax.arrays import Array, xp
 from kernax.model import Ridge
 from kernax.objectives.base import Expansion, Loss, Objective
+from kernax.objectives.sites import expand_at_sites, in_model_order
+from kernax.parameters import replace
 from kernax.solvers.base import Evidence, Job
 from kernax.solvers.dual.evidence import expand_evidence
+from kernax.solvers.dual.factor import Factoriser
+from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 
 
@@ -22,19 +26,37 @@ class LikelihoodLoss(Loss):
     """`MarginalLikelihood` bound to data."""
 
     job: ClassVar[Job] = "evidence"
-    has_sure_curvature: ClassVar[bool] = True
+
+    @property
+    def has_sure_curvature(self) -> bool:
+        return True
 
     def __call__(self, model: Ridge) -> Array:
-        solver, problem = self.at(model)
-        return self._total(model, solver.evidence(problem))
+        solver, problem, state = self.settled(model, for_evidence=True)
+        problem, remainder = self._at_sites(model, problem, state)
+        return self._total(model, solver.evidence(problem), remainder)
+
+    def _at_sites(self, model: Ridge, problem: Problem, state: Array) -> tuple[Problem, Array | None]:
+        if self.is_plain:
+            return problem, None
+        data = model.likelihood.core.sites(problem.data, state, problem.dtype).data
+        return replace(problem, data=data), model.sites(self.problem.data, state).remainder.sum()
 
     def expand(self, model: Ridge) -> Expansion:
-        halves = xp.full(self.problem.data.y.shape[1], 0.5, self.problem.dtype)
-        slopes = Evidence(halves / model.scale.astype(halves.dtype), halves.sum())
-        terms, gradient, curvature, coupling = expand_evidence(*self.factoriser_at(model), slopes)
+        solver, problem, state = self.settled(model, for_evidence=True)
+        problem, remainder = self._at_sites(model, problem, state)
+        outputs, scale = problem.data.y.shape[1], model.latent_scale
+        halves, rank = xp.full(outputs, 0.5, problem.dtype), model.likelihood.core.rank(outputs)
+        slopes = Evidence(halves / scale.astype(halves.dtype), xp.asarray(rank / 2, halves.dtype))
+        if self.is_plain:
+            terms, gradient, curvature, coupling = expand_evidence(cast(Factoriser, solver), problem, slopes)
+        else:
+            found = expand_at_sites(model, self.problem.data, state, cast(Factoriser, solver), problem, slopes)
+            terms, gradient, curvature, coupling = found
         misfit, rows = terms.quadratic * slopes.quadratic, xp.sum(self.problem.data.weight > 0)
-        expansion = Expansion(self._total(model, terms), gradient, curvature)
-        return expansion.with_scale(model.scale, rows / 2 - misfit, misfit, coupling)
+        expansion = Expansion(self._total(model, terms, remainder), gradient, curvature)
+        expansion = expansion.with_scale(scale, rows * rank / outputs / 2 - misfit, misfit, coupling)
+        return expansion if self.is_plain else in_model_order(model, expansion)._replace(state=state)
 
     def coefficients(self, model: Ridge) -> Array:
         """α, (N, t): what the model leaves unexplained."""
@@ -51,14 +73,20 @@ class LikelihoodLoss(Loss):
     def tolerance_factor(self) -> float:
         return float(np.clip(self.problem.data.y.size / 512, 0.1, max(1.0, self.problem.data.y.size / 4096)))
 
-    def _total(self, model: Ridge, terms: Evidence) -> Array:
-        return xp.sum(negative_log_likelihood(*terms, xp.sum(self.problem.data.weight > 0), model.scale))
+    def _total(self, model: Ridge, terms: Evidence, remainder: Array | None) -> Array:
+        rows, outputs = xp.sum(self.problem.data.weight > 0), len(terms.quadratic)
+        if remainder is None:
+            return xp.sum(negative_log_likelihood(*terms, rows, model.scale))
+        share = model.likelihood.core.rank(outputs) / outputs
+        losses = negative_log_likelihood(terms.quadratic, terms.logdet * share, rows * share, model.latent_scale)
+        return xp.sum(losses) + remainder.astype(losses.dtype)
 
 
 class MarginalLikelihood(Objective):
     """−log p(y) = ½ (rᵀC⁻¹r + log det C + n log 2π), summed over outputs.
 
     C = scale · (K + λ / weight), and r is y less the mean that fits it best. Rows of weight zero do not count.
+    Under another likelihood it is that likelihood's own: exact, Laplace's approximation, or a bound.
 
     Example:
         >>> import kernax as kx

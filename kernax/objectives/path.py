@@ -22,7 +22,6 @@ from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.eigen import EigenFactor
 from kernax.solvers.folds import fold_covariances
 from kernax.solvers.problem import Problem
-from kernax.solvers.rows import Data
 
 _DEFAULT_COUNT = 64
 
@@ -76,8 +75,10 @@ def lam_path(model: Ridge, X: Any, y: Any, lams: Any = None, sample_weight: Any 
     """
     if transforming():
         raise ValueError("lam_path takes concrete arrays. Under jit, grad or vmap, call the objectives themselves.")
+    if not model.likelihood.is_plain:
+        raise ValueError(f"lam_path is for Gaussian noise. Under {type(model.likelihood).__name__}, use tune.")
     lams = None if lams is None else _as_lams(lams)
-    data, output_shape = Data.checked(X, y, sample_weight)
+    model, data, output_shape = model.observing(X, y, sample_weight)
     problem = Eigen().lay_out(replace(model, solver=Eigen()).plan(data, "held_out")[1], "held_out", host=False)
     factor, Y, H = _decompose(problem)
     values = np.asarray(factor.values)

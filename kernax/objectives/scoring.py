@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from kernax.arrays import Array, concrete, dot, xp
+from kernax.likelihoods.laplace import observable
+from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.model import Ridge
 from kernax.objectives.base import Expansion, Loss
 from kernax.parameters import Module
@@ -99,9 +101,26 @@ class ValidationLoss(Loss):
         """The rows that are scored."""
         return self.problem.data
 
+    @property
+    def expands(self) -> bool:
+        return super().expands and self.is_plain
+
     @abc.abstractmethod
-    def held_out(self, model: Ridge, with_variance: bool = True) -> HeldOut:
-        """The residuals of the scored rows. Their variances may be left at 1 unless `with_variance`."""
+    def validated(self, model: Ridge, with_variance: bool) -> tuple[HeldOut, Data]:
+        """The residuals of the scored rows, and those rows as Gaussian observations.
+
+        Their variances may be left at 1 unless `with_variance`.
+        """
+
+    def held_out(self, model: Ridge) -> HeldOut:
+        """The residuals with their variances."""
+        return self.validated(model, True)[0]
+
+    def latent(self, model: Ridge) -> Latent:
+        """f at each scored row, without that row's site. Where sites depend on f, the others have seen the row."""
+        (residual, variance, unexplained), (X, targets, weight) = self.validated(model, True)
+        own = xp.maximum(variance - model.lam / xp.where(weight > 0, weight, 1), 0) + unexplained
+        return model.latent(X, xp.where(weight > 0, self.scored.weight, 1), targets - residual, own)
 
     @abc.abstractmethod
     def linearised(self, model: Ridge) -> tuple[HeldOut, Derivatives]:
@@ -112,8 +131,21 @@ class ValidationLoss(Loss):
         return (held_out.variance + held_out.unexplained)[:, None] * scale
 
     def __call__(self, model: Ridge) -> Array:
-        held_out = self.held_out(model, self.scorer.has_variance)
-        return self.scorer(self.scored, held_out.residual, self._variances(model, held_out))
+        if self.is_plain:
+            held_out = self.validated(model, self.scorer.has_variance)[0]
+            return self.scorer(self.scored, held_out.residual, self._variances(model, held_out))
+        likelihood, latent, y, weight = (
+            model.likelihood,
+            self.latent(model),
+            observable(self.scored),
+            self.scored.weight,
+        )
+        if self.scorer.has_variance:
+            return -weighted_mean(
+                by_chunks(likelihood.log_predictive, likelihood.chunk_rows(), latent, y), weight
+            ).mean()
+        expected = by_chunks(lambda latent: likelihood.moments(latent)[0], likelihood.chunk_rows(), latent)
+        return self.scorer(self.scored, self.scored.y - expected, latent.variance)
 
     def expand(self, model: Ridge) -> Expansion:
         """The curvature is Gauss-Newton's, JᵀWJ, for the Jacobian J of the residuals and the score's weights W."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from kernax.arrays import Array
 from kernax.kernels.base import Kernel
 from kernax.kernels.input_maps import After
+from kernax.likelihoods import Heteroscedastic
 from kernax.solvers.dual.detrending import Detrended
 from kernax.solvers.dual.posterior import DualPosterior
 from kernax.solvers.features.centers import CenterFeatures
@@ -78,10 +79,16 @@ RECORDS: dict[str, Record] = {
         "kernels", RBF="lengthscale", Matern="lengthscale nu", RationalQuadratic="lengthscale alpha",
         Laplacian="lengthscale", Periodic="lengthscale period", SpectralMixture="weight frequency lengthscale",
         Linear="offset", Polynomial="degree scale offset", Constant="value", Precomputed="matrix", Sum="terms",
-        Product="factors", Power="kernel exponent", OnColumns="kernel columns mask_length",
+        Product="factors", Power="kernel exponent", OnColumns="kernel columns mask_length names",
     ),
     "After": Record("kernax.kernels:After", "kernel function", lambda kernel, function: After(kernel, function)),
-    **_plain("likelihoods", Gaussian=""),
+    **_plain(
+        "likelihoods", Gaussian="", StudentT="df", Warped="power centre width base anchors", Bernoulli="",
+        Categorical="classes", Poisson="", NegativeBinomial="dispersion",
+    ),
+    "Heteroscedastic": Record("kernax.likelihoods:Heteroscedastic", "log_noise base", Heteroscedastic),
+    **_plain("likelihoods.heteroscedastic", Ramps="ratios pieces"),
+    **_plain("kernels.pieces", Pieces="low high columns"),
     **_plain(
         "solvers", Auto="", Cholesky="", Eigen="", Primal="", ConjugateGradient="tol memory max_iterations probes",
         Nystrom="centers count variances", Report="solver ok residual rank jitter iterations note",
@@ -115,14 +122,18 @@ RECORDS: dict[str, Record] = {
         TuneResult="model loss loss_name rows converged message history trajectory evaluations",
     ),
     **_open("kernax.estimators", "KernelRegressor KernelClassifier KernelRidge"),
-    **_plain("estimators.base", LeftOut="residual variance"),
-    **_plain(
-        "estimators.default_kernel", TableMatern="lengthscale nu groups categorical",
-        Standardised="source centre unit far",
-    ),
-    **_plain("estimators.given_kernel", Indicated="source level"),
+    **_plain("tuning.local", LeftOut="mean variance fitted"),
+    **_plain("estimators.member", Member="words fit bend share left_out interval_share calibration"),
+    **_plain("estimators.scatter", Scatter="factor knots widths shape"),
+    **_plain("estimators.softmax", Softmax="sharpness offsets"),
+    **_plain("estimators.outcome", Outcome="centre unit low high whole reach"),
+    **_plain("estimators.standardised", Standardised="source centre unit far kinds normal"),
+    **_plain("estimators.table_matern", TableMatern="lengthscale nu groups categorical"),
+    **_plain("estimators.effects", Effects="variance linear pieces groups categorical"),
+    **_plain("estimators.bent", Bend="slopes mixing pieces", Bent="kernel bend"),
+    **_plain("estimators.given_kernel", Indicated="source level fill"),
     **_plain("estimators.table", Column="name kind levels origin"),
-    "Sample": Record("kernax.estimators.rows:Rows", "X y weight position"),
+    "Sample": Record("kernax.estimators.rows:Rows", "X y weight position groups"),
     **_open(
         "sklearn.gaussian_process.kernels",
         "RBF Matern RationalQuadratic ExpSineSquared DotProduct ConstantKernel WhiteKernel PairwiseKernel "

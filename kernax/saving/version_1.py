@@ -1,5 +1,6 @@
 """Rewriting a version-1 file as version 2. It works on JSON and arrays alone, so no change to a class can alter it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,64 @@ def upgrade(node: Node, arrays: dict[str, np.ndarray], rows: int | None = None) 
             problem = deferred["tuple"][1]["fields"] if (deferred := fields.pop("deferred")) else {}
             fields |= {"lam": problem.get("lam"), "observations": problem.get("data")}
         case "Standardised":
-            fields["far"] = 30.0
+            fields |= {"far": 30.0, "normal": None}
+        case "OnColumns":
+            fields["names"] = None
+        case "Rows":
+            fields["groups"] = None
     # These go by their fields, since a user's subclass has a name of its own.
     if fields.keys() >= {"kernel", "lam", "mean", "solver", "scale", "dtype"}:
         fields["likelihood"] = {"class": "Gaussian", "fields": {}}
     if fields.keys() >= {"validation", "scorer", "score"}:
         outputs, shape = read(fields["validation"]["fields"]["y"]).shape[1], fields.pop("scorer")["fields"]["shape"]
         fields["output_shape"] = {"tuple": shape["tuple"][1:] or [outputs] * (outputs > 1)}
-    if fields.keys() >= {"y_unit_", "left_out_"}:
-        fields["variance_factor_"] = None
+    if fields.keys() >= {"kernel", "objective", "solver", "frozen", "progress", "random_state"}:
+        _upgrade_estimator(name, fields, read, arrays)
     return {"class": _RENAMED.get(name, name) if isinstance(name, str) else name, "fields": fields}
+
+
+def _record(name: str, **fields: Node) -> Node:
+    return {"class": name, "fields": fields}
+
+
+def _upgrade_estimator(
+    name: Node, fields: dict, read: Callable[[Node], np.ndarray], arrays: dict[str, np.ndarray]
+) -> None:
+    """An estimator had one Gaussian fit, with normal intervals and no range."""
+
+    def stored(array: np.ndarray) -> Node:
+        arrays[key := f"derived {len(arrays)}"] = array
+        return {"array": key}
+
+    is_regressor = name == "KernelRegressor" or "y_unit_" in fields
+    if name != "KernelRegressor" and "y_unit_" not in fields:
+        fields["class_weight"] = None
+    if name != "KernelClassifier" and "classes_" not in fields:
+        fields["likelihood"] = _record("Gaussian") if "fit_" in fields else "auto"
+    if "fit_" not in fields:
+        return
+    inputs, calibration, words = fields["inputs_"]["fields"], None, ""
+    if fields["inputs_"]["class"] == "Standardised":
+        kinds = [column["fields"]["kind"] == "categories" for column in fields["columns_"]["tuple"]]
+        inputs["kinds"] = stored(np.array(kinds, int)[read(inputs["source"])])
+        kernel = fields["fit_"]["fields"]["model"]["fields"]["kernel"]
+        words = "Matérn-5/2" + " + Matérn-3/2" * (kernel["class"] == "Sum")
+    else:
+        inputs["fill"] = stored(np.median(read(fields["sample_"]["fields"]["X"]), axis=0))
+    if is_regressor:
+        centre, unit, ends = fields.pop("y_centre_"), fields.pop("y_unit_"), [{"float": "-inf"}, {"float": "inf"}]
+        outcome = _record(
+            "Outcome", centre=centre, unit=unit, low=ends[0], high=ends[1], whole=False, reach={"tuple": ends}
+        )
+        fields |= {"outcome_": outcome, "known_errors_": False}
+        sample = fields["sample_"]["fields"]
+        sample["y"] = stored(read(sample["y"]) * read(unit) + read(centre))
+    else:
+        calibration = _record("Softmax", sharpness=fields.pop("sharpness_"), offsets=fields.pop("offsets_"))
+        fields["counts_repeats_"] = False
+    del fields["left_out_"]
+    shares = {"share": 1.0, "interval_share": 1.0}
+    member = _record(
+        "Member", words=words, fit=fields.pop("fit_"), bend=None, left_out=None, calibration=calibration, **shares
+    )
+    fields["members_"] = {"tuple": [member]}

@@ -11,16 +11,22 @@ import numpy as np
 
 from kernax.arrays import Array, transforming, xp
 from kernax.device import require_memory
+from kernax.engine import program
 from kernax.kernels import Kernel
 from kernax.kernels.base import is_kernel
 from kernax.linalg.mesh import without_mesh
+from kernax.linalg.tiles import map_rows
 from kernax.parameters import Module, Struct, replace
-from kernax.solvers.problem import Problem
+from kernax.precision import to_numpy, widest
+from kernax.solvers.problem import Problem, Trend
 
 Job = Literal["fit", "evidence", "held_out"]
 
 # Row numbers of each fold, as (folds, size) arrays of similar sizes, filled up with -1. None is leave-one-out.
 Folds = tuple[Array, ...] | None
+
+# From targets (N, t) to the fit to them at the same rows, with a problem's kernel, weights and trend.
+Smoother = Callable[[Array], Array]
 
 NOT_FINITE = "The kernel matrix is not finite: the kernel overflows or is undefined at these inputs."
 
@@ -252,3 +258,27 @@ class Solver(Module):
     def held_out(self, problem: Problem, folds: Folds) -> HeldOut:
         """Each row, as predicted by a fit without its fold."""
         raise NotImplementedError
+
+    def smoother(self, problem: Problem) -> Smoother:
+        """The fit as a linear map of the targets. It is never differentiated."""
+        return lambda y: to_numpy(fitted_values(self, replace(problem, data=problem.data._replace(y=y))))
+
+    def influence(self, problem: Problem) -> tuple[Array, Array]:
+        """The fit's residuals (N, t), and each row's leverage (N,) on it with the trend held fixed."""
+        return to_numpy(_influence(self, problem))
+
+
+@program
+def fitted_values(solver: Solver, problem: Problem) -> Array:
+    """The fit at its own rows, (N, t)."""
+    X, trend = problem.data.X, replace(problem.trend, offset=xp.zeros_like(problem.trend.offset))
+    return map_rows(solver.fit(replace(problem, trend=trend)).posterior.mean, X, widest(), light=True).astype(widest())
+
+
+@program
+def _influence(solver: Solver, problem: Problem) -> tuple[Array, Array]:
+    _, y, weight = problem.data
+    held_out = solver.held_out(replace(problem, trend=Trend.of("zero", problem.data)), None)
+    noise = problem.lam / xp.where(weight > 0, weight, 1)
+    # What an approximation leaves out adds to the doubt about each row, as its bound has it.
+    return y - fitted_values(solver, problem), 1 - noise / held_out.variance + held_out.unexplained / noise

@@ -10,7 +10,7 @@ import numpy as np
 from kernax.arrays import Array, Index, dot, transforming, xp
 from kernax.engine import engine, host_available, on_host, program
 from kernax.linalg import cholesky
-from kernax.linalg.lapack import divide, inverse_from_root, upper_root
+from kernax.linalg.lapack import divide, inverse_from_root, invert_root, upper_root
 from kernax.linalg.system import System, stores_tiles
 from kernax.linalg.tiles import dense, padded_size, tile_side, tile_size
 from kernax.solvers.base import NOT_FINITE, Job, SolverError
@@ -68,6 +68,9 @@ class WholeFactor(_Triangle):
 
     def whole_inverse(self, ok: Array) -> Array:
         return inverse_from_root(self.upper)
+
+    def inverse_diagonal(self, ok: Array) -> Array:
+        return np.einsum("ij,ij->i", half := invert_root(self.upper), half)
 
 
 class TiledFactor(_Triangle):

@@ -91,7 +91,10 @@ class ConjugateGradient(Factoriser):
 
     def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         if job == "held_out":
-            raise ValueError("ConjugateGradient does not cross-validate. Use Holdout, or solver=Cholesky().")
+            raise ValueError(
+                "ConjugateGradient does not cross-validate, and gives no leverages for StudentT. Use Holdout, or "
+                "solver=Cholesky() or Nystrom(centers)."
+            )
         needed = self.memory_needed(problem, job)
         if self.memory is not None and needed > self.memory:
             raise TooLargeError(

@@ -57,7 +57,7 @@ def solve_if_resolved(plan: tuple[Solver, ...], problem: Problem) -> Solution | 
     """`solve`, or None for a concrete float32 problem whose rounding would swamp λ, and with it the variances."""
     if problem.dtype != np.float32 or transforming() or not plan[0].rounds_to_dtype:
         return solve(plan, problem)
-    sample = problem.data.subset(slice(None, None, -(-len(problem.data.X) // 1024)))
+    sample = problem.data.sample(1024)
     least = _LAM_PER_ROW * np.clip(len(problem.data.X), *_COUNTED_ROWS)
     if problem.lam < least * np.max(np.asarray(problem.kernel.diag(sample.X)) * sample.weight):
         return None

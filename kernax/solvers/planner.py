@@ -70,11 +70,11 @@ class Auto(Solver):
         return quickest, *singular
 
 
-def affordable(kernel: Kernel, rows: int, columns: int) -> Solver:
-    """The solver for a caller that accepts an approximation where the exact model would take too long."""
-    if rows <= MOST_EXACT_ROWS or kernel.feature_count(columns) <= _MOST_CENTERS:
+def affordable(kernel: Kernel, rows: int, columns: int, fits: int = 1) -> Solver:
+    """The solver for a caller that accepts an approximation where so many exact `fits` would take too long."""
+    if fits * rows**2 <= MOST_EXACT_ROWS**2 or kernel.feature_count(columns) <= _MOST_CENTERS:
         return Auto()
-    return Nystrom(int(np.clip(np.sqrt(_NYSTROM_WORK / rows) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)))
+    return Nystrom(int(np.clip(np.sqrt(_NYSTROM_WORK / rows / fits) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)))
 
 
 def most_tuned_rows(basis: float, dtype: np.dtype) -> float:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from kernax.arrays import Array, transforming
-from kernax.checks import as_inputs, as_targets, as_weights
+from kernax.checks import as_inputs, as_targets, as_weights, require_same_index
 from kernax.engine import on_host, program, resident
 from kernax.linalg.mesh import device_count, sum_over_devices
 from kernax.linalg.tiles import pad_rows, padded_size, put, split_rows, take
@@ -34,6 +34,7 @@ class Data(NamedTuple):
     @staticmethod
     def checked(X: Any, y: Any, sample_weight: Any, suffix: str = "") -> tuple["Data", tuple[int, ...]]:
         """The user's arrays, checked but not copied, and the shape of one row of y: () or (t,)."""
+        require_same_index(X, **{"y" + suffix: y, "sample_weight": sample_weight})
         X = as_inputs(X, "X" + suffix)
         y = as_targets(y, len(X), "y" + suffix, "X" + suffix)
         return Data(X, y.reshape(len(y), -1), as_weights(sample_weight, len(X))), y.shape[1:]
@@ -43,6 +44,10 @@ class Data(NamedTuple):
         rows = padded_size(len(self.X)) if rows is None else rows
         X, y, weight = (array.astype(widest(), copy=copy) for array in self)
         return Data(pad_rows(X, rows, "edge"), pad_rows(y, rows), pad_rows(weight, rows))
+
+    def sample(self, most: int) -> "Data":
+        """At most so many rows, evenly spaced."""
+        return self.subset(slice(None, None, -(-len(self.X) // most)))
 
     def subset(self, index: slice | Array) -> "Data":
         """Some of the rows."""

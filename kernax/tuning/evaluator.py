@@ -102,7 +102,7 @@ class Evaluator:
         leaves = expanded_parameters(space.template)
         self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
         # Which of the expansion's entries are free, and which of the vector's are logarithms.
-        self._free = np.flatnonzero([bool(space.slot(leaf.path)) for leaf in leaves for _ in np.ravel(leaf.value)])
+        self._free = np.array([bool(space.slot(leaf.path)) for leaf in leaves for _ in np.ravel(leaf.value)])
         self._logarithmic = np.array([slot.logarithmic for slot in space.slots for _ in np.ndindex(slot.shape)], bool)
         if not (self.curved and loss.problem.on_host):
             arrays, rest = eqx.partition(loss.for_xla(capacity), eqx.is_array)
@@ -121,6 +121,10 @@ class Evaluator:
         """The share of the model's λ that the floor has added."""
         slot = self.space.slot("lam")
         return 0.0 if slot is None else float(1 - np.exp(vector[slot.start]) / model.lam)
+
+    def chain(self, vector: np.ndarray) -> np.ndarray:
+        """How the expansion's parameters change with the vector."""
+        return np.eye(len(self._free))[:, self._free] * np.exp(vector * self._logarithmic)
 
     def _value(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model = model_at(self.space, self._as_given, self._floor_as_given, vector)[0]
@@ -149,12 +153,14 @@ class Evaluator:
 
     def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model, row = model_at(self.space, self._as_given, self._floor_as_given, vector)
-        loss, gradient, curvature = self.loss.run(type(self.loss).expand, model)
-        # How the expansion's parameters change with the vector.
-        chain = np.eye(len(gradient))[:, self._free] * np.exp(vector * self._logarithmic)
+        loss, gradient, curvature, state = self.loss.run(type(self.loss).expand, model)
+        if state is not None and np.isfinite(loss):
+            self.loss = self.loss.started(state)
+        chain = self.chain(vector)
         if self.floor is not None and self.floor_share(vector, model) > _NEGLIGIBLE_FLOOR:
-            X, lam = self._as_given.problem.data.X[row : row + 1], len(gradient) - model.scale.size - 1
+            X = self._as_given.problem.data.X[row : row + 1]
             alone = system_of(self.loss.kernel_at(model), model.lam, X, np.ones(1))
-            slopes = alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:lam]
-            chain[lam] += self.floor[row] * slopes @ chain[:lam]
+            slopes = alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:-1]
+            # λ follows the kernel's parameters.
+            chain[len(slopes)] += self.floor[row] * slopes @ chain[: len(slopes)]
         return model, (loss, gradient @ chain, dot(chain.T, dot(curvature, chain)))

@@ -34,7 +34,8 @@ def search_in_stages(
     name = f"{objective.name} on a random {limit:,} rows"
     outcome = search.run(objective.subset(index), name, data.subset(index), output_shape, solver)
     rows = int(np.count_nonzero(data.weight))
-    if not (likelihood and rows <= _MOST_REFINED * limit and _refine(search, objective, data, output_shape)):
+    refined = likelihood and rows <= _MOST_REFINED * limit and _refine(search, objective, data, output_shape)
+    if not refined and model.likelihood.is_plain:
         retune_lam(search, objective, data, index, solver)
     return outcome
 

@@ -16,10 +16,18 @@ _MOST_ROUNDING = 1e-4
 _REFUSED_ROUNDING, _HOPELESS_ROUNDING = 1e-3, 0.1
 
 
+def _has_amplitude(model: Ridge, data: Data) -> bool:
+    return model.kernel.has_amplitude(np.asarray(data.sample(16).X, float))
+
+
+def idle_parameters(model: Ridge, data: Data) -> list[str]:
+    """Without a noise, `scale` has no part, and λ only does what an amplitude would."""
+    return [] if model.likelihood.has_noise else ["scale", *["lam"] * _has_amplitude(model, data)]
+
+
 def frees_scale(model: Ridge, objective: Objective, data: Data, lam_is_free: bool) -> tuple[bool, bool]:
     """Whether `scale` is a parameter under the objective, and in the races on the likelihood."""
-    rows = np.asarray(data.X[:: -(-len(data.X) // 16)], float)
-    needed = model.scale.size > 1 or not model.kernel.has_amplitude(rows)
+    needed = model.scale.size > 1 or not _has_amplitude(model, data)
     # A user's function may or may not look at `scale`. If it does not, nothing moves it.
     if objective.takes_subsets and not objective.judges_scale:
         return False, needed
@@ -30,7 +38,7 @@ def frees_scale(model: Ridge, objective: Objective, data: Data, lam_is_free: boo
 
 def rounding_hides_noise(model: Ridge, data: Data, floored: bool) -> bool:
     """Whether a tuned model's λ is at a floor that is far from negligible. It raises if y's level is the cause."""
-    _, y, weight = data.subset(random_rows(data, 4096, np.random.default_rng(0)))
+    _, y, weight = model.working(data.subset(random_rows(data, 4096, np.random.default_rng(0))))
     variance, level = (y.astype(float) - y[0]).var(axis=0).mean(), np.mean(y.mean(axis=0, dtype=float) ** 2)
     allowed = (_REFUSED_ROUNDING if floored else _HOPELESS_ROUNDING) * variance
     has_features = np.isfinite(model.kernel.feature_count(data.X.shape[1]))

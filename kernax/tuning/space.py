@@ -15,6 +15,7 @@ from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import to_numpy
 from kernax.snapshots import Snapshot
+from kernax.tuning.priors import LogNormal
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
 _LOG_LIMIT = 340.0
@@ -67,6 +68,8 @@ class Space(Module):
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]
         held = {path for pattern in frozen for path in _matching(pattern, tunable, "frozen")}
         bounded, weighed = _by_path(bounds, tunable, "bounds"), _by_path(priors, tunable, "priors")
+        for path, (median, sigma) in model.likelihood.priors().items():
+            weighed[f"likelihood.{path}"] = weighed[f"likelihood.{path}"] or [LogNormal(median, sigma)]
         free = {leaf.path for leaf in tunable if in_formula(leaf) or not declared_only} - held
         free -= set() if scale else {"scale"}
         slots: list[Slot] = []
@@ -129,14 +132,16 @@ class Space(Module):
         placed: list[tuple[Slot, Any]] = [
             (slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors
         ]
-        if not all(slot.logarithmic and getattr(prior, "closed_form", False) for slot, prior in placed):
+        if not all(
+            getattr(prior, "closed_form", False) and prior.logarithmic == slot.logarithmic for slot, prior in placed
+        ):
             (penalty, gradient), (_, curvature) = to_numpy(_penalty_by_jax(self, vector))
             return penalty, gradient, np.maximum(curvature, 0)
         slopes = np.zeros((2, len(vector)))
         for slot, prior in placed:
             # A prior with more entries than its parameter applies each of them.
             entries = np.arange(len(vector))[slot.span].reshape(slot.shape)
-            entries, *parts = np.broadcast_arrays(entries, *prior.log_slopes(vector[entries]))
+            entries, *parts = np.broadcast_arrays(entries, *prior.slopes(vector[entries]))
             slopes -= [np.bincount(entries.ravel(), part.ravel(), len(vector)) for part in parts]
         return self.penalty(vector) if placed else np.zeros(()), slopes[0], slopes[1]
 

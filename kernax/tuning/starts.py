@@ -47,7 +47,11 @@ class Guesser:
 
     def __init__(self, space: Space, data: Data, rows: int, rng: np.random.Generator):
         self.space, self.rng, model = space, rng, space.template
-        X, y, weight = (np.asarray(array[:_GUESS_ROWS], float) for array in data)
+        data = Data(*(np.asarray(array[:_GUESS_ROWS], float) for array in data))
+        if not model.likelihood.is_plain:
+            model = space.model(space.vector(replace(model, likelihood=model.likelihood.start(data.y))))
+        self.model, (X, y, weight) = model, model.working(data)
+        y = model.likelihood.core.guess(y)
         self.scale = model.scale
         if model.scale.size > 1 and space.slot("scale"):
             sizes = np.mean((y - (model.mean != "zero") * y.mean(axis=0)) ** 2, axis=0)
@@ -62,12 +66,14 @@ class Guesser:
         self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})
 
     def vector(self, guess: Guess) -> np.ndarray:
-        """The kernel's own start. A free `scale` stands in for a missing amplitude."""
-        model, free = self.space.template, self.space.slot("scale") is not None
+        """The kernel's own start. A free `scale`, or without a noise a free λ, stands in for a missing amplitude."""
+        model, has_noise = self.model, self.model.likelihood.has_noise
+        free = self.space.slot("scale" if has_noise else "lam") is not None
         used = [] if guess.used is None else guess.used
-        kernel, size = model.kernel.start(guess._replace(variance=1.0 if free else self.signal, used=used))
+        penalty = 1.0 if has_noise else float(model.lam)
+        kernel, size = model.kernel.start(guess._replace(variance=1.0 if free else self.signal * penalty, used=used))
         rescale = self.signal / size if free else 1.0
-        lam = np.array(self.noise / rescale * guess.factor(1e-3, 3))
+        lam = np.array((self.noise * guess.factor(1e-3, 3) if has_noise else 1) / rescale)
         return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=np.asarray(self.scale * rescale)))
 
     def guesses(self, count: int) -> list[np.ndarray]:

@@ -20,7 +20,7 @@ from kernax.tuning import large
 from kernax.tuning.repeats import merge_copies
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
-from kernax.tuning.size import frees_scale, rounding_hides_noise
+from kernax.tuning.size import frees_scale, idle_parameters, rounding_hides_noise
 from kernax.tuning.space import Space
 
 _MOST_STARTS = 10_000
@@ -48,7 +48,7 @@ def tune(
     progress: bool = True,
     seed: int = 0,
 ) -> TuneResult:
-    """Minimise `objective(model, X, y)` over λ and every kernel parameter.
+    """Minimise `objective(model, X, y)` over λ and every parameter of the kernel and the likelihood.
 
     Parameters are named by path, such as `lam` or `kernel.terms.0.lengthscale`; `*` in a pattern matches anything.
     An exact 0 stays 0. `scale` is tuned too where the kernel cannot set its own size. After an objective that scores
@@ -97,21 +97,23 @@ def tune(
     require_at_most(starts or 0, _MOST_STARTS, "starts")
     if not tol > 0:
         raise ValueError(f"tol must be positive, got {tol!r}.")
-    data, output_shape = to_numpy(Data.checked(X, y, sample_weight))
     if not isinstance(objective, Objective):
         objective = Custom(objective, sample_weight is not None, np.ndim(X) == 1)
     objective.check_arguments(model, X)
-    model = to_numpy(model)
+    model, data, output_shape = to_numpy(model.observing(X, y, sample_weight))
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
+    patterns += idle_parameters(model, data)
     space_of = partial(Space.of, frozen=patterns, bounds=bounds or {}, priors=priors or {})
     lam_is_free = space_of(model, scale=True).slot("lam") is not None
     tunes_scale, races_scale = frees_scale(model, objective, data, lam_is_free)
     limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)
 
     # A kernel with few features cannot follow single rows, and a frozen λ cannot fall.
-    flexible = lam_is_free and model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2
+    flexible = (
+        lam_is_free and model.likelihood.has_noise and model.kernel.feature_count(data.X.shape[1]) >= len(data.X) / 2
+    )
     merged = merge_copies(data) if objective.pairs_copies and flexible else data
     many_copies = np.count_nonzero(merged.weight) < (1 - _FEW_COPIES) * np.count_nonzero(data.weight)
 
@@ -132,6 +134,6 @@ def tune(
         except KeyboardInterrupt:
             raise TuningInterrupted(record.result(False, "Interrupted.")) from None
     record.model = replace(record.model, dtype=model.dtype)
-    if rounding_hides_noise(record.model, data, floored) and objective.is_likelihood:
+    if model.likelihood.has_noise and rounding_hides_noise(record.model, data, floored) and objective.is_likelihood:
         outcome = False, "The kernel is so large that its rounding hides the noise. Centre X, or fit a mean."
     return record.result(*outcome)

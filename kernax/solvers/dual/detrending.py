@@ -1,5 +1,6 @@
 """From a problem to the system B, and from its solves to the trend and α."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kernax.arrays import Array, dot, inverse, safe_sqrt, xp
@@ -48,3 +49,11 @@ def detrend(Y: Array, H: Array, solved: Array, unexplained: Array | None = None)
     # Hᵀ(B⁻¹Y) rather than (B⁻¹H)ᵀY keeps α orthogonal to H however loosely B was solved.
     beta = dot(inverse_gram, dot(H.T, solved_y) + dot(unexplained.T, Y))
     return Detrended(solved_y - dot(solved_basis, beta), beta, solved_basis, inverse_gram)
+
+
+def smooth(problem: Problem, solve: Callable[[Array], Array], H: Array, solved_basis: Array, y: Array) -> Array:
+    """The fit to the targets y (N, t) at their own rows, y − λS⁻¹α, where `solve` applies B⁻¹. Unused rows get 0."""
+    root = safe_sqrt(problem.data.weight)[:, None]
+    Y = (root * y).astype(problem.dtype)
+    alpha = detrend(Y, H, xp.hstack([solve(Y), solved_basis])).alpha
+    return xp.where(root > 0, y - problem.lam * alpha / xp.where(root > 0, root, 1), 0)

@@ -59,6 +59,10 @@ class Factor(Struct):
         """B⁻¹, which may take over the factor's memory. `ok` says whether the solves, which come first, succeeded."""
         raise NotImplementedError
 
+    def inverse_diagonal(self, ok: Array) -> Array:
+        """diag(B⁻¹), likewise."""
+        return self.whole_inverse(ok).diagonal()
+
     def inverse(self, ok: Array) -> Inverse:
         """The same, for a caller that does not need it whole."""
         matrix = self.whole_inverse(ok)

@@ -1,0 +1,101 @@
+"""Table kernels on columns that are warped one by one, and then mixed."""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import numpy as np
+from jax.typing import DTypeLike
+
+from kernax.arrays import Array, dot, special
+from kernax.kernels import Kernel
+from kernax.kernels.input_maps import Mapped
+from kernax.kernels.pieces import Pieces
+from kernax.linalg.slopes import Slope, Tile
+from kernax.parameters import Declared, Parametrised
+
+
+class Bend(Parametrised):
+    """A map of the inputs. Each piece of a column is stretched by its slope, which warps the column monotonically.
+
+    Then, unless `mixing` is None, the warped columns w become (I + mixing) w, which lets a kernel follow directions
+    that no one column does.
+    """
+
+    slopes: Declared = eqx.field(metadata={"domain": "positive"})
+    mixing: Declared = eqx.field(metadata={"domain": "real"})
+    pieces: Pieces
+
+    @staticmethod
+    def evening(X: np.ndarray, columns: list[int], count: int) -> "Bend":
+        """The bend that takes some columns half way to their normal scores, and leaves them a spread of 1."""
+        pieces = Pieces.between_quantiles(X, columns, count).without_empty()
+        slopes, sources = np.ones(len(pieces.columns)), np.array(pieces.columns)
+        for column in columns:
+            values, own = np.sort(X[:, column]), sources == column
+            knots = np.append(pieces.low[own], pieces.high[own][-1])
+            ranks = (np.searchsorted(values, knots) + np.searchsorted(values, knots, "right")) / (2 * len(values))
+            evened = knots + special.ndtri(ranks)
+            slopes[own] = np.diff(evened) / np.diff(knots) / np.interp(values, knots, evened).std()
+        return Bend(slopes if len(slopes) else None, None, pieces)
+
+    @property
+    def columns(self) -> list[int]:
+        """Those that it changes."""
+        return sorted(set(self.pieces.columns))
+
+    def stages(self, X: Array) -> tuple[Array, Array, Array | None, Array]:
+        """The length passed in each piece, the warped columns, the matrix that mixes all of them, and the result."""
+        lengths = self.pieces.shares(X, open_ends=True) * (self.pieces.high - self.pieces.low)
+        warped = X + dot(lengths * (self.slopes - 1), np.equal.outer(self.pieces.columns, range(X.shape[1])) * 1.0)
+        if self.mixing is None:
+            return lengths, warped, None, warped
+        chosen = (identity := np.eye(X.shape[1]))[self.columns]
+        matrix = identity + dot(chosen.T, dot(self.mixing, chosen))
+        return lengths, warped, matrix, dot(warped, matrix.T)
+
+    def __call__(self, X: Array) -> Any:
+        return X if self.slopes is None else self.stages(X)[3].astype(X.dtype)
+
+
+class Bent(Mapped):
+    """k(bend(x), bend(z)) for a sum of terms `amplitude * TableMatern`, in a form in which the bend can be tuned."""
+
+    kernel: Kernel
+    bend: Bend
+
+    closed_form: ClassVar[bool] = True
+
+    def transform(self, X: Array) -> Array:
+        return self.bend(X)
+
+    def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        # With metric w, ∂r²/∂θ = 2 Σ_c w_c Δu_c ∂Δu_c/∂θ. For every θ here that is a product Δa Δb.
+        stages, mixed = (self.bend.stages(X), self.bend.stages(Z)), self.bend.columns
+        U, V, matrix, columns = stages[0][3], stages[1][3], stages[0][2], list(self.bend.pieces.columns)
+        values, slopes, bends = 0.0, [], []
+        for term in self.kernel.additive_terms():
+            amplitude, shape = term.factors[0].value.item(), term.factors[1]
+            own, slope = shape.linearised_profile(r2 := shape._r2(U, V, dtype))
+            values += amplitude * own
+            slopes += [Slope(own), shape._lengthscale_slope(slope, r2, U, V).times(np.asarray(amplitude))]
+            bends.append((slope, 2 * amplitude * shape.column_lengthscales() ** -2))
+        centre, count = V.mean(axis=0), 0 if matrix is None else len(mixed)
+        b = [np.hstack([side[0], np.tile(side[1][:, mixed[:count]], count)]) for side in stages]
+
+        def factors(side: int, metric: Array) -> Array:
+            pulled = (stages[side][3] - centre) * metric
+            unmixed = pulled if matrix is None else dot(pulled, matrix)
+            return np.hstack([unmixed[:, columns], np.repeat(pulled[:, mixed[:count]], count, axis=1)])
+
+        a = [[factors(side, metric) for side in (0, 1)] for _, metric in bends]
+
+        def sums(matrix: Array, v: Array, mirrored: bool) -> Any:
+            total, own, other = 0.0, int(mirrored), int(not mirrored)
+            for (slope, _), pair in zip(bends, a, strict=True):
+                weighted = matrix * (slope.T if mirrored else slope)
+                right = np.hstack([pair[other], b[other], pair[other] * b[other]]) * v[:, None]
+                by_a, by_b, by_both = np.hsplit(dot(weighted, right), 3)
+                total += pair[own] * (b[own] * dot(weighted, v[:, None]) - by_b) - b[own] * by_a + by_both
+            return total
+
+        return Tile(values, [*slopes, Slope(np.ones((), dtype), sums)])

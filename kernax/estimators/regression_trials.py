@@ -1,0 +1,173 @@
+"""Which models a regressor tries. Each costly one must first be called for by the errors of those before it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernax.estimators import stacking
+from kernax.estimators.default_kernel import Design, Designer
+from kernax.estimators.member import bent, held_latent
+from kernax.estimators.outcome import Outcome
+from kernax.estimators.trials import Candidate, Trials
+from kernax.kernels.pieces import Pieces
+from kernax.likelihoods import Gaussian, Heteroscedastic, Likelihood, NegativeBinomial, StudentT, Warped
+from kernax.likelihoods.heteroscedastic import Ramps
+from kernax.parameters import replace
+from kernax.solvers.rows import Data
+from kernax.tuning import LogNormal
+from kernax.tuning.local import LeftOut
+
+# The nats by which a warp of y must promise to gain, and then gain.
+_WORTHWHILE = 4.0
+
+# An error of this many robust standard deviations calls for heavy tails.
+_WILD = 7.0
+
+# The columns that the noise may follow, and the flags for blanks.
+_MOST_NOISE_COLUMNS, _MOST_FLAGS = 6, 12
+
+# Bends have some hundred parameters. They need these rows, and a tolerance that stops short of their last nats.
+_ROWS_TO_BEND, _BEND_TOL = 250, 1.0
+
+
+def typical_variance(left_out: LeftOut) -> float:
+    """The variance of f that stands for every row's in an expected y."""
+    return float(np.median(left_out.variance))
+
+
+class RegressionTrials:
+    """The search for one output y (n, 1), in its own units, at the rows of `trials`, whose inputs have these `flags`."""
+
+    def __init__(self, trials: Trials, designer: Designer, outcome: Outcome, y: np.ndarray, flags: np.ndarray):
+        self.trials, self.designer, self.outcome, self.y = trials, designer, outcome, y
+        self.X, self.weight, self.targets = trials.rows.X, trials.rows.weight, outcome.encode(y, Gaussian())
+        self.flags = sorted(flags[np.argsort(-self.X[:, flags].sum(axis=0), kind="stable")[:_MOST_FLAGS]].tolist())
+
+    def errors(self, candidate: Candidate) -> np.ndarray:
+        """Its held-out errors (n,), in the units of y."""
+        model, left_out = candidate.model, candidate.left_out
+        assert left_out is not None
+        left_out = left_out._replace(variance=np.full(len(self.y), typical_variance(left_out)))
+        latent = held_latent(model, bent(candidate.design.bend, self.X), np.ones(len(self.y)), left_out)
+        return (self.outcome.expected(model.likelihood, latent) - self.y)[:, 0]
+
+    def best(self, *candidates: Candidate | None) -> Candidate | None:
+        """The one with the least error."""
+        if not (found := [candidate for candidate in candidates if candidate is not None]):
+            return None
+        errors = np.column_stack([self.errors(candidate) for candidate in found])
+        return found[int(np.argmin(stacking.tempered(errors, self.weight) @ errors**2))]
+
+    def _start(self, make: Callable[[float], Design], likelihood: Likelihood, priors: dict | None = None) -> Candidate:
+        y = self.outcome.encode(self.y, likelihood)
+        likelihood = likelihood.adapted(Data(self.X, y, self.weight))
+        working = np.asarray(likelihood.core.guess(likelihood.targets(likelihood.checked(y))))
+        # A few wild rows would set the size of a model that is meant to ignore them.
+        central = np.clip(working, *np.quantile(working, [0.05, 0.95]))
+        variance = float((working if likelihood.core.is_conjugate else central).var() or working.var() or 1.0)
+        return Candidate.of(make(variance), likelihood, y, variance, priors)
+
+    def _noise(self, base: Likelihood, ramps: Ramps | None = None) -> tuple[Likelihood, dict]:
+        """The noise with its priors. It may be larger where a number is blank, and follows any further `ramps`."""
+        count, none = len(self.flags), Pieces(np.empty(0), np.empty(0), ())
+        if not count and ramps is None:
+            return base, {}
+        more = none if ramps is None else ramps.pieces
+        pieces = Pieces(
+            np.append([0.0] * count, more.low), np.append([1.0] * count, more.high), (*self.flags, *more.columns)
+        )
+        sigma = np.append([2.5] * count, [1.5 / max(len(set(more.columns)), 1) ** 0.5] * len(more.columns))
+        return Heteroscedastic(Ramps(np.ones(len(sigma)), pieces), base), {"*.ratios": LogNormal(1.0, sigma)}
+
+    def with_likelihood(self, likelihood: Likelihood, lam: float | None = None) -> Candidate | None:
+        """Try each kernel under one likelihood, with this λ if it is known. Returns the best of the flexible ones."""
+
+        def start(make: Callable[[float], Design]) -> Candidate:
+            candidate = self._start(make, likelihood)
+            return candidate if lam is None else candidate._replace(model=replace(candidate.model, lam=np.array(lam)))
+
+        free = self.trials.run(start(self.designer.free), starts=None)
+        for make in (self.designer.shrunk, self.designer.additive):
+            self.trials.run(start(make))
+        return self._bend(free)
+
+    def automatic(self, is_sample: bool) -> Candidate | None:
+        """Choose the likelihoods too. On a sample of a large table, only those that take one solve."""
+        run, designer = self.trials.run, self.designer
+        likelihood, priors = self._noise(Gaussian())
+        shrunk = run(self._start(designer.shrunk, likelihood, priors))
+        if shrunk is not None and (warped := self._warp(shrunk)) is not None:
+            # A large table gets only one model, whose error a warp that suits the noise can raise.
+            shrunk = self.best(shrunk, warped) if is_sample else warped
+        chosen = likelihood if shrunk is None else shrunk.model.likelihood
+        free = run(self._start(designer.free, chosen, priors), starts=None)
+        run(self._start(designer.additive, likelihood, priors))
+        flexible, lead = self._bend(free), self.best(shrunk, free)
+        if lead is not None and not is_sample:
+            self._vary_noise(lead)
+            if self.outcome.whole:
+                run(self._start(designer.shrunk, NegativeBinomial()))
+            elif self._has_wild_rows(lead):
+                run(
+                    self._start(designer.shrunk if lead is shrunk else designer.free, *self._noise(StudentT())), tol=0.5
+                )
+        return flexible
+
+    def _warp(self, plain: Candidate) -> Candidate | None:
+        """The candidate under a warp of y, if that is clearly likelier."""
+        assert plain.left_out is not None and plain.tuning is not None
+        y, identity = plain.y, Warped(base=plain.model.likelihood).adapted(Data(self.X, plain.y, self.weight))
+        # Either the errors or y itself may show the skew.
+        starts = [(identity.start(y, about), about) for about in (np.clip(plain.left_out.mean, y.min(), y.max()), None)]
+        gain, start = max(
+            ((identity.misfit(y, a) - warp.misfit(y, a), warp) for warp, a in starts), key=lambda pair: pair[0]
+        )
+        if gain < _WORTHWHILE:
+            return None
+        priors = {path: prior for path, prior in plain.priors.items() if path != "lam"}
+        warped = self.trials.run(self._start(self.designer.shrunk, start, priors))
+        return warped if warped and warped.tuning and warped.tuning.loss < plain.tuning.loss - _WORTHWHILE else None
+
+    def _bend(self, free: Candidate | None) -> Candidate | None:
+        if free is None or len(self.y) < _ROWS_TO_BEND or (design := self.designer.warped(free.design)) is None:
+            return free
+        found, latest = [free], free.redesigned(design)
+        if self.trials.local(latest).promises("*.slopes") and (warped := self.trials.run(latest, tol=_BEND_TOL)):
+            found.append(warped)
+            # Directions on top of warps that already overfit would only add to that.
+            if self.best(*found) is not warped:
+                return free
+            latest = warped
+        if (design := self.designer.mixed(latest.design)) is not None:
+            latest = latest.redesigned(design)
+            if self.trials.local(latest).promises("*.mixing") and (mixed := self.trials.run(latest, tol=_BEND_TOL)):
+                found.append(mixed)
+        return self.best(*found)
+
+    def _vary_noise(self, lead: Candidate) -> None:
+        X, sizes = bent(lead.design.bend, self.X), np.argsort(np.argsort(np.abs(self._standardised(lead))))
+        if not (columns := [c for c in range(X.shape[1]) if c not in self.flags and np.ptp(X[:, c])]):
+            return
+        # Those along which the errors' ranks differ most between thirds.
+        thirds = np.searchsorted([1 / 3, 2 / 3], [np.searchsorted(np.sort(X[:, c]), X[:, c]) / len(X) for c in columns])
+        scores = [np.sum(np.bincount(t, sizes - sizes.mean()) ** 2 / np.bincount(t).clip(1)) for t in thirds]
+        chosen = sorted(np.array(columns)[np.argsort(scores)[-_MOST_NOISE_COLUMNS:]].tolist())
+        noise, priors = self._noise(Gaussian(), Ramps.along(X, chosen))
+        likelihood = lead.model.likelihood
+        likelihood = noise if likelihood.predicts_latent else replace(likelihood, base=noise)
+        start = Candidate(lead.design, replace(lead.model, likelihood=likelihood), lead.y, lead.priors | priors)
+        if self.trials.local(start).promises("*.ratios"):
+            self.trials.run(start, tol=0.5)
+
+    def _standardised(self, candidate: Candidate) -> np.ndarray:
+        model = candidate.model
+        assert candidate.left_out is not None
+        mean, variance, noise = held_latent(model, bent(candidate.design.bend, self.X), self.weight, candidate.left_out)
+        return np.asarray((model.likelihood.targets(candidate.y) - mean) / np.sqrt(variance + noise))[:, 0]
+
+    def _has_wild_rows(self, lead: Candidate) -> bool:
+        """By the lead's errors, or by those of the first model, whose likelihood has made no room for them."""
+        sizes = [np.abs(self._standardised(candidate)) for candidate in (lead, self.trials.found[0])]
+        return all(
+            size.max() > bar * np.median(size) / 0.6745 for size, bar in zip(sizes, (_WILD / 2, _WILD), strict=True)
+        )

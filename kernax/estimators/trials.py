@@ -1,0 +1,109 @@
+"""Tuning candidate models on the same rows, and judging each by predictions that its tuning has not flattered."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernax.estimators.bent import Bent
+from kernax.estimators.default_kernel import Design
+from kernax.estimators.member import bent
+from kernax.estimators.rows import Rows
+from kernax.likelihoods import Likelihood
+from kernax.model import Ridge
+from kernax.parameters import replace
+from kernax.precision import entry_point
+from kernax.solvers import SolverError
+from kernax.solvers.rows import Data
+from kernax.tuning import LogNormal, TuneResult, TuningInterrupted, tune
+from kernax.tuning.local import LeftOut, Local, leave_out
+
+# Candidates are tried on at most this many rows, where nothing need be compiled.
+TRIAL_ROWS = 1999
+
+# A candidate is one of several that are averaged, so its last fractions of a nat are not worth their time.
+_TOL = 0.1
+
+
+class Candidate(NamedTuple):
+    """A model of the targets y (n, t), with the design that it came from and any further `priors`."""
+
+    design: Design
+    model: Ridge
+    y: np.ndarray
+    priors: dict
+    tuning: TuneResult | None = None
+    left_out: LeftOut | None = None
+
+    @staticmethod
+    def of(
+        design: Design, likelihood: Likelihood, y: np.ndarray, variance: float, priors: dict | None = None
+    ) -> "Candidate":
+        """A start, where the working targets have this `variance`."""
+        lam = 0.1 * variance if likelihood.has_noise else 1.0
+        noise = {"lam": LogNormal(lam, 4.0)} if likelihood.has_noise else {}
+        return Candidate(
+            design, Ridge(design.kernel, lam, "constant", likelihood=likelihood), y, noise | (priors or {})
+        )
+
+    @property
+    def all_priors(self) -> dict:
+        return self.design.priors | self.priors
+
+    def tuned(self, result: TuneResult) -> "Candidate":
+        """The candidate at the end of this tuning."""
+        design = self.design._replace(kernel=result.model.kernel)
+        return self._replace(design=design, model=result.model, tuning=result, left_out=None)
+
+    def redesigned(self, design: Design) -> "Candidate":
+        """A start with another kernel."""
+        return Candidate(design, replace(self.model, kernel=design.kernel), self.y, self.priors)
+
+    def with_fixed_bend(self) -> "Candidate":
+        """The same model, with a bend that was tuned moved out of the kernel and on to the inputs."""
+        if not isinstance(kernel := self.model.kernel, Bent):
+            return self
+        priors = {
+            p.replace("kernel.", "", 1): prior for p, prior in self.design.priors.items() if p.startswith("kernel.")
+        }
+        design = Design(self.design.words, kernel.kernel, priors, kernel.bend)
+        return self._replace(design=design, model=replace(self.model, kernel=kernel.kernel))
+
+
+class Trials:
+    """Tunes candidates on `rows`, and keeps those that can be judged in `found`. `current` is the latest model."""
+
+    def __init__(self, rows: Rows, frozen: Sequence[str], progress: bool, seed: int):
+        self.rows, self.frozen, self.progress, self.seed = rows, list(frozen), progress, seed
+        self.found: list[Candidate] = []
+        self.current: Candidate | None = None
+
+    @entry_point
+    def _observed(self, candidate: Candidate) -> tuple[Ridge, Data]:
+        return candidate.model.observing(bent(candidate.design.bend, self.rows.X), candidate.y, self.rows.weight)[:2]
+
+    def local(self, candidate: Candidate, **options: Any) -> Local:
+        """The likelihood's expansion about a candidate."""
+        return Local(*self._observed(candidate), candidate.all_priors, self.frozen, **options)
+
+    def run(self, candidate: Candidate, **options: Any) -> Candidate | None:
+        """The candidate tuned, from its own values unless `starts` says otherwise; None if it fails."""
+        model, data = self._observed(candidate)
+        options = {"starts": 0, "tol": _TOL, "progress": self.progress, "seed": self.seed} | options
+        try:
+            result = tune(model, *data, frozen=self.frozen, priors=candidate.all_priors, **options)
+        except TuningInterrupted as interruption:
+            self.current = candidate.tuned(interruption.result)
+            raise
+        except SolverError:
+            return None
+        self.current = candidate.tuned(result)
+        if (judged := self.judged(self.current)).left_out is None:
+            return None
+        self.found.append(judged)
+        return judged
+
+    def judged(self, candidate: Candidate) -> Candidate:
+        """A tuned candidate with its held-out predictions, unless they are not finite."""
+        left_out = leave_out(*self._observed(candidate), self.rows.groups, self.local(candidate))
+        return candidate._replace(left_out=left_out if all(np.isfinite(part).all() for part in left_out) else None)
