@@ -134,7 +134,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         members, chosen = [], sorted(chosen, key=lambda each: -each.share)
         self.fitted_rows_, self.tuning_ = len(rows.X), chosen[0].candidate.tuning
         for tuned, share, interval_share, calibration in chosen:
-            design, model, _, _, _, left_out = tuned.with_fixed_bend()
+            (design, model), left_out = tuned.with_fixed_bend()[:2], tuned.left_out
             if self.solver is None:
                 fits = 1 if model.likelihood.core.is_conjugate else _NEWTON_STEPS
                 model = replace(model, solver=planner.affordable(model.kernel, *rows.X.shape, fits))

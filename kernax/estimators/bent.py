@@ -17,8 +17,8 @@ from kernax.parameters import Declared, Parametrised
 class Bend(Parametrised):
     """A map of the inputs. Each piece of a column is stretched by its slope, which warps the column monotonically.
 
-    Then, unless `mixing` is None, the warped columns w become (I + mixing) w, which lets a kernel follow directions
-    that no one column does.
+    Then those columns w become (I + mixing) w, which lets a kernel follow directions that no one column does.
+    Either `slopes` or `mixing` may be None.
     """
 
     slopes: Declared = eqx.field(metadata={"domain": "positive"})
@@ -46,7 +46,8 @@ class Bend(Parametrised):
     def stages(self, X: Array) -> tuple[Array, Array, Array | None, Array]:
         """The length passed in each piece, the warped columns, the matrix that mixes all of them, and the result."""
         lengths = self.pieces.shares(X, open_ends=True) * (self.pieces.high - self.pieces.low)
-        warped = X + dot(lengths * (self.slopes - 1), np.equal.outer(self.pieces.columns, range(X.shape[1])) * 1.0)
+        sources = np.equal.outer(self.pieces.columns, range(X.shape[1]))
+        warped = X if self.slopes is None else X + dot(lengths, (self.slopes - 1)[:, None] * sources)
         if self.mixing is None:
             return lengths, warped, None, warped
         chosen = (identity := np.eye(X.shape[1]))[self.columns]
@@ -54,7 +55,7 @@ class Bend(Parametrised):
         return lengths, warped, matrix, dot(warped, matrix.T)
 
     def __call__(self, X: Array) -> Any:
-        return X if self.slopes is None else self.stages(X)[3].astype(X.dtype)
+        return X if self.slopes is None and self.mixing is None else self.stages(X)[3].astype(X.dtype)
 
 
 class Bent(Mapped):
@@ -69,33 +70,40 @@ class Bent(Mapped):
         return self.bend(X)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
-        # With metric w, ∂r²/∂θ = 2 Σ_c w_c Δu_c ∂Δu_c/∂θ. For every θ here that is a product Δa Δb.
-        stages, mixed = (self.bend.stages(X), self.bend.stages(Z)), self.bend.columns
-        U, V, matrix, columns = stages[0][3], stages[1][3], stages[0][2], list(self.bend.pieces.columns)
-        values, slopes, bends = 0.0, [], []
+        stages, columns = (self.bend.stages(X), self.bend.stages(Z)), self.bend.columns
+        U, V, matrix = stages[0][3], stages[1][3], stages[0][2]
+        # With the metric w, ∂r²/∂θ = 2 Σ_c w_c Δu_c ∂Δu_c/∂θ. For every θ here that is Δa_i Δb_j, for one i and j.
+        count, pieces = len(columns), 0 if self.bend.slopes is None else len(self.bend.slopes)
+        i, j = np.searchsorted(columns, self.bend.pieces.columns[:pieces]), np.arange(pieces)
+        if matrix is not None:
+            rows, entries = np.divmod(np.arange(count**2), count)
+            i, j = np.append(i, count + rows), np.append(j, pieces + entries)
+        b = [np.hstack([side[0][:, :pieces], side[1][:, columns]]) for side in stages]
+
+        def factors(side: int, metric: Array) -> Array:
+            """[a, b, a_i b_j, 1] for the rows of one side."""
+            pulled = (stages[side][3] - V.mean(axis=0)) * metric
+            a = np.hstack([(pulled if matrix is None else dot(pulled, matrix))[:, columns], pulled[:, columns]])
+            return np.hstack([a, b[side], a[:, i] * b[side][:, j], np.ones((len(a), 1))])
+
+        values, slopes, bends, last = 0.0, [], [], 2 * count + j
         for term in self.kernel.additive_terms():
-            amplitude, shape = term.factors[0].value.item(), term.factors[1]
+            amplitude, shape = term.factors[0].value.item(), term.factors[1]  # type: ignore[attr-defined]
             own, slope = shape.linearised_profile(r2 := shape._r2(U, V, dtype))
             values += amplitude * own
             slopes += [Slope(own), shape._lengthscale_slope(slope, r2, U, V).times(np.asarray(amplitude))]
-            bends.append((slope, 2 * amplitude * shape.column_lengthscales() ** -2))
-        centre, count = V.mean(axis=0), 0 if matrix is None else len(mixed)
-        b = [np.hstack([side[0], np.tile(side[1][:, mixed[:count]], count)]) for side in stages]
+            bends.append((slope, [factors(side, 2 * amplitude * shape.column_lengthscales() ** -2) for side in (0, 1)]))
 
-        def factors(side: int, metric: Array) -> Array:
-            pulled = (stages[side][3] - centre) * metric
-            unmixed = pulled if matrix is None else dot(pulled, matrix)
-            return np.hstack([unmixed[:, columns], np.repeat(pulled[:, mixed[:count]], count, axis=1)])
-
-        a = [[factors(side, metric) for side in (0, 1)] for _, metric in bends]
-
-        def sums(matrix: Array, v: Array, mirrored: bool) -> Any:
-            total, own, other = 0.0, int(mirrored), int(not mirrored)
-            for (slope, _), pair in zip(bends, a, strict=True):
-                weighted = matrix * (slope.T if mirrored else slope)
-                right = np.hstack([pair[other], b[other], pair[other] * b[other]]) * v[:, None]
-                by_a, by_b, by_both = np.hsplit(dot(weighted, right), 3)
-                total += pair[own] * (b[own] * dot(weighted, v[:, None]) - by_b) - b[own] * by_a + by_both
+        def sums(weights: Array, v: Array, mirrored: bool) -> Any:
+            total, both = 0.0, slice(-1 - len(i), -1)
+            for slope, sides in bends:
+                own, other = sides[mirrored], dot(weights * (slope.T if mirrored else slope) * v, sides[not mirrored])
+                total += (
+                    own[:, both] * other[:, -1:]
+                    + other[:, both]
+                    - own[:, i] * other[:, last]
+                    - own[:, last] * other[:, i]
+                )
             return total
 
-        return Tile(values, [*slopes, Slope(np.ones((), dtype), sums)])
+        return Tile(np.asarray(values), [*slopes, Slope(np.ones((), dtype), sums)])

@@ -94,10 +94,14 @@ class Designer:
         priors = {path.replace("kernel", "kernel.kernel", 1): prior for path, prior in design.priors.items()}
         return Design(f"{design.words}, on warped columns", kernel, priors | {"*.slopes": LogNormal(1.0, 0.6)})
 
-    def mixed(self, design: Design) -> Design | None:
-        """A `warped` design that also learns directions among its warped columns; None if there is only one."""
+    def mixed(self, design: Design, keep_warps: bool) -> Design | None:
+        """A `warped` design that learns directions among those columns, too or instead; None if there is only one."""
         bend = design.kernel.bend  # type: ignore[attr-defined]
         if (count := len(bend.columns)) < 2:
             return None
-        kernel = replace(design.kernel, bend=replace(bend, mixing=np.zeros((count, count))))
-        return Design(f"{design.words} and learned directions", kernel, design.priors | {"*.mixing": Normal(0.15)})
+        bend = replace(bend, slopes=bend.slopes if keep_warps else None, mixing=np.zeros((count, count)))
+        priors = {path: prior for path, prior in design.priors.items() if keep_warps or path != "*.slopes"}
+        words = design.words + " and" if keep_warps else design.words.removesuffix(" warped columns")
+        return Design(
+            f"{words} learned directions", replace(design.kernel, bend=bend), priors | {"*.mixing": Normal(0.15)}
+        )

@@ -39,6 +39,8 @@ def of_regressor(estimator: Any) -> Summary:
     facts, trouble, relative_error = [("noise", f"{_listed(figures['noise'])} (standard deviation)")], [], 0.0
     if words := _range_words(outcome):
         facts.append(("range of y", words))
+    if (rest := 1 - sum(member.share for member in estimator.members_)) > 0.005:
+        facts.append((f"{rest:.0%} of the prediction", "the mean of y, since the columns may say nothing"))
     per_row: dict[str, np.ndarray] = {}
     if held is not None:
         (predictions, forecasts), spread = held, moments(sample.y, sample.weight)[1]
@@ -69,7 +71,7 @@ def of_regressor(estimator: Any) -> Summary:
         own, by_mean = (
             np.sum(np.transpose(weights) * (e / outcome.unit) ** 2, axis=0) for e in (residuals, _from_mean(sample))
         )
-        useless = (spread > 0) & (own > _NO_GAIN**2 * by_mean)
+        useless = (spread > 0) & ((own > _NO_GAIN**2 * by_mean) | (rest > 0.5))
         trouble = list(_regression_trouble(relative, sizes / widening, sample.position, useless, widening))
         per_row = {"standardized_residuals": z, "predictions": predictions, "residuals": residuals, "covered": covered}
     shaped = {name: value.reshape(estimator.output_shape_)[()] for name, value in figures.items()}
@@ -93,11 +95,11 @@ def _from_mean(sample: Rows) -> np.ndarray:
 def _noise(estimator: Any) -> np.ndarray:
     """The root mean square over the rows of what an observation would scatter by if f were known, (t,)."""
     X, total = estimator.sample_.sample(_NOISE_ROWS, estimator.seed_).X, 0.0
-    for member in filter(lambda member: member.interval_share, estimator.members_):
+    for member in (members := [member for member in estimator.members_ if member.share]):
         latent, unit = member.typical_latent(X, 0.0), estimator.outcome_.unit
         forecast = Forecast(member.fit.model.likelihood, latent, estimator.outcome_, estimator._calibration(member))
-        total += member.interval_share * unit * np.sqrt(np.mean((forecast.deviation() / unit) ** 2, axis=0))
-    return np.asarray(total)
+        total += member.share * unit * np.sqrt(np.mean((forecast.deviation() / unit) ** 2, axis=0))
+    return np.asarray(total) / sum(member.share for member in members)
 
 
 def _range_words(outcome: Outcome) -> str:
@@ -234,7 +236,7 @@ def _member_fact(estimator: Any, member: Member) -> tuple[str, str]:
         words = str(model.kernel) if model.scale == 1 else f"{model.scale:.4g} * ({model.kernel})"
     is_classifier = hasattr(estimator, "classes_")
     how = "least squares on the classes" if is_classifier and model.likelihood.is_plain else model.likelihood.words()
-    if len(estimator.members_) == 1:
+    if len(estimator.members_) == 1 and member.share == 1:
         return "model", f"{words}; {how}"
     intervals = "" if is_classifier else f", {member.interval_share:.0%} of the intervals"
     return f"{member.share:.0%} of the prediction{intervals}", f"{words}; {how}"

@@ -47,8 +47,11 @@ class Effects(Kernel):
         return (self.variance / np.bincount(self.groups))[np.array(self.groups)]
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
+        return self._block(X, Z, (self._features(X), self._features(Z)), dtype)
+
+    def _block(self, X: Array, Z: Array, features: tuple[Array, Array], dtype: DTypeLike) -> Array:
         (codes, _, sources), variances = self._columns(), self._variances()
-        total = dot((self._features(X) * variances[sources]).astype(dtype), self._features(Z).astype(dtype).T)
+        total = dot((features[0] * variances[sources]).astype(dtype), features[1].astype(dtype).T)
         if len(codes):
             total += variances[codes].sum().astype(dtype) - mismatches(
                 X[:, codes], Z[:, codes], variances[codes], dtype
@@ -71,7 +74,7 @@ class Effects(Kernel):
                 total[:, :-1] += dot(dot(matrix, v[:, None]) - differing(matrix, v, mirrored), shares[codes])
             return total
 
-        return Tile(self.block(X, Z, dtype), [Slope(np.ones((), dtype), sums)])
+        return Tile(self._block(X, Z, sides, dtype), [Slope(np.ones((), dtype), sums)])
 
     def host_cost(self, columns: int) -> float:
         return 0.5

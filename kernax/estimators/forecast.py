@@ -12,6 +12,9 @@ from kernax.likelihoods.quadrature import Latent, by_chunks
 
 _MASSES = np.exp(-(SCORES**2) / 2)[:, None, None] / np.exp(-(SCORES**2) / 2).sum()
 
+# A quantile may lie this many times the width of the reach beyond it.
+_FURTHER = 2.0
+
 
 class Forecast(NamedTuple):
     """f and the noise, with the `scatter` of the model's errors. Without one, the likelihood is taken at its word."""
@@ -51,7 +54,13 @@ class Forecast(NamedTuple):
                     return np.swapaxes(likelihood.quantile(latent, np.stack(levels)), 0, 1)
 
                 values = by_chunks(quantile, likelihood.chunk_rows(), self.latent, *levels).swapaxes(0, 1)
-        return self.outcome.clip(self.outcome.decode(np.asarray(values), likelihood))
+        values = self.outcome.decode(np.asarray(values), likelihood)
+        return self.outcome.clip(values if likelihood.predicts_latent else np.clip(values, *self._limits()))
+
+    def _limits(self) -> tuple[float, float]:
+        """Far beyond all that was seen, an exponential link tells only of its own form."""
+        low, high = self.outcome.reach
+        return low - _FURTHER * (high - low), high + _FURTHER * (high - low)
 
     def deviation(self, noise: bool = True) -> np.ndarray:
         """The standard deviation (m, t) of a new observation, or of the function."""
@@ -61,8 +70,7 @@ class Forecast(NamedTuple):
             width = self.scatter.width(np.asarray(mean)) if noise else np.sqrt(self.scatter.factor)
             return unit * width * np.sqrt(variance + own_noise if noise else variance)
         if noise and self.scatter is None:
-            return unit * np.sqrt(
-                by_chunks(lambda part: likelihood.moments(part)[1], likelihood.chunk_rows(), self.latent)
-            )
-        values = self.quantiles(SCORES[:, None, None], noise)
+            variance = by_chunks(lambda part: likelihood.moments(part)[1], likelihood.chunk_rows(), self.latent)
+            return np.minimum(unit * np.sqrt(variance), np.ptp(self._limits()) / 2)
+        values = np.clip(self.quantiles(SCORES[:, None, None], noise), *self.outcome.reach)
         return np.sqrt(np.sum(_MASSES * (values - np.sum(_MASSES * values, axis=0)) ** 2, axis=0))

@@ -1,8 +1,10 @@
 """Which models a regressor tries. Each costly one must first be called for by the errors of those before it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from kernax.estimators import stacking
 from kernax.estimators.default_kernel import Design, Designer
@@ -17,17 +19,21 @@ from kernax.solvers.rows import Data
 from kernax.tuning import LogNormal
 from kernax.tuning.local import LeftOut
 
-# The nats by which a warp of y must promise to gain, and then gain.
-_WORTHWHILE = 4.0
+# The nats that a warp of y must gain, and that it must promise for each row before it is tried.
+_WORTHWHILE, _PROMISED_PER_ROW = 4.0, 0.02
 
-# An error of this many robust standard deviations calls for heavy tails.
-_WILD = 7.0
+# An error calls for heavy tails at this many robust standard deviations: of the errors, of those after a warp, and of y.
+_WILD = 6.0, 3.5, 1.5
+
+# Integrating out the constant model's noise costs it half the logarithm of the rows, and this: log(σ / √2) for its prior.
+_NOISE_OCCAM = np.log(4 / 2**0.5)
 
 # The columns that the noise may follow, and the flags for blanks.
 _MOST_NOISE_COLUMNS, _MOST_FLAGS = 6, 12
 
 # Bends have some hundred parameters. They need these rows, and a tolerance that stops short of their last nats.
-_ROWS_TO_BEND, _BEND_TOL = 250, 1.0
+_ROWS_TO_BEND = 250
+_BENDING: dict[str, Any] = {"tol": 2.0, "max_steps": 20}
 
 
 def typical_variance(left_out: LeftOut) -> float:
@@ -57,6 +63,22 @@ class RegressionTrials:
             return None
         errors = np.column_stack([self.errors(candidate) for candidate in found])
         return found[int(np.argmin(stacking.tempered(errors, self.weight) @ errors**2))]
+
+    def chance_of_signal(self) -> float:
+        """The probability, at even odds, that some candidate is right and not the same noise about a constant."""
+        factors = [np.inf] * ("lam" in self.trials.frozen)
+        for candidate in filter(lambda candidate: candidate.model.likelihood.has_noise, self.trials.found):
+            model, data = self.trials.observed(candidate)
+            if model.likelihood.core.is_conjugate:
+                (_, targets, weight), remainder = model.sites(data, None)
+                variance = weight @ (targets[:, 0] - np.average(targets[:, 0], weights=weight)) ** 2 / len(weight)
+                loss = np.sum(np.log(2 * np.pi * variance / weight) + 1) / 2 + remainder.sum()
+                factors.append(candidate.log_evidence + loss + _NOISE_OCCAM + np.log(len(weight)) / 2)
+            else:
+                # Heavy tails are tried only once the others' errors stand out from y's own spread.
+                factors.append(np.inf if self.best(*self.trials.found) is candidate else -np.inf)
+        chance = float(expit(max(factors, default=np.inf)))
+        return 1.0 if chance > 0.99 else max(chance, 0.01)
 
     def _start(self, make: Callable[[float], Design], likelihood: Likelihood, priors: dict | None = None) -> Candidate:
         y = self.outcome.encode(self.y, likelihood)
@@ -99,15 +121,21 @@ class RegressionTrials:
         if shrunk is not None and (warped := self._warp(shrunk)) is not None:
             # A large table gets only one model, whose error a warp that suits the noise can raise.
             shrunk = self.best(shrunk, warped) if is_sample else warped
-        chosen = likelihood if shrunk is None else shrunk.model.likelihood
+        counts = self.outcome.whole and not is_sample
+        # A warp makes a spike of the many equal counts, which a kernel under weak priors would then chase.
+        chosen = likelihood if shrunk is None or counts else shrunk.model.likelihood
         free = run(self._start(designer.free, chosen, priors), starts=None)
         run(self._start(designer.additive, likelihood, priors))
+        if counts:
+            for make in (designer.shrunk, designer.additive):
+                run(self._start(make, NegativeBinomial()), tol=0.5)
+            if self.best(*self.trials.found) is not free:
+                return free
         flexible, lead = self._bend(free), self.best(shrunk, free)
-        if lead is not None and not is_sample:
+        # Errors at the level of rounding have no shape.
+        if lead is not None and not is_sample and self.errors(lead).std() > 1e-4 * self.y.std():
             self._vary_noise(lead)
-            if self.outcome.whole:
-                run(self._start(designer.shrunk, NegativeBinomial()))
-            elif self._has_wild_rows(lead):
+            if self._has_wild_rows(lead):
                 run(
                     self._start(designer.shrunk if lead is shrunk else designer.free, *self._noise(StudentT())), tol=0.5
                 )
@@ -117,12 +145,9 @@ class RegressionTrials:
         """The candidate under a warp of y, if that is clearly likelier."""
         assert plain.left_out is not None and plain.tuning is not None
         y, identity = plain.y, Warped(base=plain.model.likelihood).adapted(Data(self.X, plain.y, self.weight))
-        # Either the errors or y itself may show the skew.
-        starts = [(identity.start(y, about), about) for about in (np.clip(plain.left_out.mean, y.min(), y.max()), None)]
-        gain, start = max(
-            ((identity.misfit(y, a) - warp.misfit(y, a), warp) for warp, a in starts), key=lambda pair: pair[0]
-        )
-        if gain < _WORTHWHILE:
+        about = np.clip(plain.left_out.mean, y.min(), y.max())
+        start = identity.start(y, about)
+        if identity.misfit(y, about) - start.misfit(y, about) < max(_WORTHWHILE, _PROMISED_PER_ROW * len(y)):
             return None
         priors = {path: prior for path, prior in plain.priors.items() if path != "lam"}
         warped = self.trials.run(self._start(self.designer.shrunk, start, priors))
@@ -131,18 +156,14 @@ class RegressionTrials:
     def _bend(self, free: Candidate | None) -> Candidate | None:
         if free is None or len(self.y) < _ROWS_TO_BEND or (design := self.designer.warped(free.design)) is None:
             return free
-        found, latest = [free], free.redesigned(design)
-        if self.trials.local(latest).promises("*.slopes") and (warped := self.trials.run(latest, tol=_BEND_TOL)):
-            found.append(warped)
-            # Directions on top of warps that already overfit would only add to that.
-            if self.best(*found) is not warped:
-                return free
-            latest = warped
-        if (design := self.designer.mixed(latest.design)) is not None:
+        best, latest = free, free.redesigned(design)
+        if self.trials.local(latest).promises("*.slopes") and (warped := self.trials.run(latest, best, **_BENDING)):
+            best = latest = warped
+        if (design := self.designer.mixed(latest.design, best is not free)) is not None:
             latest = latest.redesigned(design)
-            if self.trials.local(latest).promises("*.mixing") and (mixed := self.trials.run(latest, tol=_BEND_TOL)):
-                found.append(mixed)
-        return self.best(*found)
+            if self.trials.local(latest).promises("*.mixing"):
+                best = self.trials.run(latest, best, **_BENDING) or best
+        return best
 
     def _vary_noise(self, lead: Candidate) -> None:
         X, sizes = bent(lead.design.bend, self.X), np.argsort(np.argsort(np.abs(self._standardised(lead))))
@@ -166,8 +187,8 @@ class RegressionTrials:
         return np.asarray((model.likelihood.targets(candidate.y) - mean) / np.sqrt(variance + noise))[:, 0]
 
     def _has_wild_rows(self, lead: Candidate) -> bool:
-        """By the lead's errors, or by those of the first model, whose likelihood has made no room for them."""
-        sizes = [np.abs(self._standardised(candidate)) for candidate in (lead, self.trials.found[0])]
-        return all(
-            size.max() > bar * np.median(size) / 0.6745 for size, bar in zip(sizes, (_WILD / 2, _WILD), strict=True)
-        )
+        """Whether some error is large beside y's spread, and beside the other errors with or without a warp."""
+        sizes = [np.abs(self._standardised(candidate)) for candidate in (self.trials.found[0], lead)]
+        typical = [np.median(size) / 0.6745 for size in (*sizes, np.abs(self.y - np.median(self.y)))]
+        largest = sizes[0].max(), sizes[1].max(), np.abs(self.errors(lead)).max()
+        return bool(np.all(largest > np.multiply(_WILD, typical)))

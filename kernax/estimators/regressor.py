@@ -165,15 +165,19 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             return [Chosen(job.tune_on_all(flexible))]
         errors = np.column_stack([search.errors(candidate) for candidate in job.trials.found])
         weight = stacking.tempered(errors, rows.weight)
-        shares = stacking.by_squared_error(errors, weight)
-        mean, scatters, losses = rows.y + (errors @ shares)[:, None], [], []
+        shares = stacking.by_squared_error(errors, weight) * (signal := search.chance_of_signal())
+        mean, scatters, losses = signal * rows.y + (errors @ shares)[:, None] + self._rest(signal), [], []
         for candidate in job.trials.found:
             forecast = self._held_forecast(candidate.model, candidate.design.bend, candidate.left_out).about(mean)
             scatters.append(self._scatter(forecast, is_whole=True))
             gaps = rows.y - forecast._replace(scatter=scatters[-1]).quantiles(ndtri(_COMPARED))
             losses.append(np.sum(gaps * (_COMPARED - (gaps < 0)), axis=(0, 2)))
         chosen = map(
-            Chosen, job.trials.found, shares.tolist(), stacking.by_loss(np.transpose(losses), weight).tolist(), scatters
+            Chosen,
+            job.trials.found,
+            shares.tolist(),
+            stacking.by_loss(np.transpose(losses), weight, shares > 0).tolist(),
+            scatters,
         )
         return [each for each in chosen if each.share or each.interval_share]
 
@@ -213,7 +217,12 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             return None
         z = held.errors(self.sample_.y)
         if self.likelihood == "auto" and z.shape[1] == 1:
-            return fitted_scatter(z, np.asarray(held.latent.mean), is_whole)
+            return fitted_scatter(
+                z,
+                np.asarray(held.latent.mean),
+                float(np.median(held.latent.variance + held.latent.noise)) ** 0.5,
+                is_whole,
+            )
         return normal_scatter(z, is_whole)
 
     def _calibration(self, member: Member) -> Scatter | None:
@@ -235,14 +244,18 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         left_out = self._left_out(member)
         return 0.0 if left_out is None else typical_variance(left_out)
 
+    def _rest(self, shares: float) -> np.ndarray:
+        """What the members' shares leave goes to the mean of y."""
+        return round(1 - shares, 12) * self.outcome_.centre
+
     def _mean(self, X: np.ndarray) -> np.ndarray:
         """The expected y (m, t) at encoded inputs."""
-        total = 0.0
+        total: Any = self._rest(sum(member.share for member in self.members_))
         for member in filter(lambda member: member.share, self.members_):
             if (likelihood := member.fit.model.likelihood).predicts_latent:
-                total += member.share * self.outcome_.clip(self.outcome_.decode(member.mean(X), likelihood))
+                total = total + member.share * self.outcome_.clip(self.outcome_.decode(member.mean(X), likelihood))
             else:
-                total += member.share * self.outcome_.expected(
+                total = total + member.share * self.outcome_.expected(
                     likelihood, member.typical_latent(X, self._typical_variance(member))
                 )
         return np.asarray(total)
@@ -268,7 +281,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             latent = member.latent(X, weight, self._blank_variance(member, table))
             forecast = Forecast(member.fit.model.likelihood, latent, self.outcome_, self._calibration(member))
             found.append((member.interval_share, forecast))
-        alone = len(self.members_) == 1 and forecast.likelihood.predicts_latent
+        alone = self.members_[0].share == 1 and len(self.members_) == 1 and forecast.likelihood.predicts_latent
         mean = self.outcome_.expected(forecast.likelihood, forecast.latent) if alone else self._mean(X)
         return mean, [(share, forecast.about(mean)) for share, forecast in found]
 
@@ -353,13 +366,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         """`_forecasts` of the sampled rows, each from the others; None if they cannot be had."""
         if any(self._left_out(member) is None for member in self.members_):
             return None
-        mean, forecasts = 0.0, []
+        mean, forecasts = self._rest(sum(member.share for member in self.members_)), []
         for member in self.members_:
             model, left_out = member.fit.model, member.left_out
             assert left_out is not None
             typical = left_out._replace(variance=np.full(len(left_out.mean), typical_variance(left_out)))
             latent = held_latent(model, bent(member.bend, self.sample_.X), np.ones(len(typical.mean)), typical)
-            mean += member.share * self.outcome_.expected(model.likelihood, latent)
+            mean = mean + member.share * self.outcome_.expected(model.likelihood, latent)
             if member.interval_share:
                 forecast = self._held_forecast(model, member.bend, left_out)._replace(scatter=self._calibration(member))
                 forecasts.append((member.interval_share, forecast))

@@ -19,6 +19,8 @@ _NOT_NORMAL = 9.2
 # and the nats that this must gain.
 _KNOTS, _STEP_SIGMA, _WORTHWHILE = (0.05, 0.35, 0.65, 0.95), 0.5, 3.0
 
+_LEAST_SPREAD = 0.15
+
 
 class Scatter(NamedTuple):
     """An error's quantile at the normal score u is √factor · width(prediction) · shape(u) standard deviations.
@@ -59,11 +61,14 @@ def normal_scatter(z: np.ndarray, is_whole: bool) -> Scatter:
     return Scatter(np.maximum(factor, np.finfo(float).eps ** 2))
 
 
-def fitted_scatter(z: np.ndarray, prediction: np.ndarray, is_whole: bool) -> Scatter:
-    """For errors z (n, 1), with a width that follows the prediction (n, 1) and a shape, where they show either."""
+def fitted_scatter(z: np.ndarray, prediction: np.ndarray, deviation: float, is_whole: bool) -> Scatter:
+    """For errors z (n, 1), with a width that follows the prediction (n, 1) and a shape, where they show either.
+
+    Predictions that hardly vary beside the typical `deviation` differ mainly by the row that each left out.
+    """
     if len(z) < _ROWS_TO_WIDEN or not z.std() > 0:
         return normal_scatter(z, is_whole)
-    knots, widths = _widths(z[:, 0], prediction[:, 0])
+    knots, widths = _widths(z[:, 0], prediction[:, 0] * (prediction.std() > _LEAST_SPREAD * deviation))
     z = z / np.interp(prediction, knots, widths)
     unit = (z - z.mean()) / z.std()
     if len(z) / 6 * (np.mean(unit**3) ** 2 + (np.mean(unit**4) - 3) ** 2 / 4) < _NOT_NORMAL:
@@ -77,8 +82,9 @@ def fitted_scatter(z: np.ndarray, prediction: np.ndarray, is_whole: bool) -> Sca
 
 
 def _widths(z: np.ndarray, prediction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Knots and widths of mean square 1, by Laplace's likelihood, which a few large errors do not sway."""
-    knots, sizes = np.unique(np.quantile(prediction, _KNOTS)), np.abs(z) / np.abs(z).mean()
+    """Knots and widths of mean square 1, by Laplace's likelihood of errors that are capped, so that none sways it."""
+    sizes = np.minimum(np.abs(z), 3 * np.quantile(np.abs(z), 0.9) or np.inf)
+    knots, sizes = np.unique(np.quantile(prediction, _KNOTS)), sizes / sizes.mean()
     hats = np.column_stack([np.interp(prediction, knots, row) for row in np.eye(len(knots))])
     steps = np.diff(np.eye(len(knots)), axis=0) / _STEP_SIGMA
 

@@ -17,6 +17,11 @@ _NEEDLESS = 0.06
 # The least share in the quantiles or the probabilities that is worth a model's time.
 _LEAST_SHARE = 0.1
 
+_NEARLY_SURE = 0.9
+
+# The nats of log loss by which a model must harm the average to be dropped from it.
+_HARMFUL = 1.0
+
 
 def _bootstraps(weight: np.ndarray) -> np.ndarray:
     return np.random.default_rng(0).exponential(size=(_BOOTSTRAPS, len(weight))) * weight
@@ -27,7 +32,7 @@ def tempered(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     least, most = np.min(errors**2, axis=1), np.inf
     for _ in range(8):
         most = _WILD**2 * np.average(np.minimum(least, most), weights=weight)
-    return weight * np.where(least > most, most / np.maximum(least, np.finfo(float).tiny), 1)
+    return weight * np.divide(most, least, out=np.ones(len(least)), where=least > most)
 
 
 def by_squared_error(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -41,15 +46,21 @@ def by_squared_error(errors: np.ndarray, weight: np.ndarray) -> np.ndarray:
     shares = np.mean([draw / draw.sum() for draw in draws], axis=0)
     average = errors @ shares
     for index in np.argsort(shares)[:-1]:
-        fewer = np.where(np.arange(len(shares)) == index, 0, shares) / (1 - shares[index])
+        fewer = _without(shares, index)
         if weight @ (errors @ fewer - average) ** 2 <= _NEEDLESS**2 * (weight @ average**2):
             shares = fewer
     return shares
 
 
-def by_loss(losses: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Shares (k,): each model's chance of having the least of these losses (n, k)."""
-    return _pruned(np.bincount((_bootstraps(weight) @ losses).argmin(axis=1), minlength=losses.shape[1]))
+def by_loss(losses: np.ndarray, weight: np.ndarray, in_use: np.ndarray) -> np.ndarray:
+    """Shares (k,): each model's chance of having the least of these losses (n, k).
+
+    Only those already `in_use` take part, unless it is nearly sure that another is better.
+    """
+    totals = _bootstraps(weight) @ losses
+    if np.mean(in_use[totals.argmin(axis=1)]) > 1 - _NEARLY_SURE:
+        totals = np.where(in_use, totals, np.inf)
+    return _pruned(np.bincount(totals.argmin(axis=1), minlength=losses.shape[1]))
 
 
 def by_log_loss(chances: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -58,7 +69,16 @@ def by_log_loss(chances: np.ndarray, weight: np.ndarray) -> np.ndarray:
     chances = np.maximum(chances, np.finfo(float).eps)
     for _ in range(100):
         shares *= (weights / (shares @ chances.T)) @ chances / weights.sum(axis=1, keepdims=True)
-    return _pruned(shares.sum(axis=0))
+    # EM is slow to take a share to 0.
+    average = _pruned(shares.sum(axis=0))
+    for index in np.argsort(average)[:-1]:
+        fewer = _without(average, index)
+        average = fewer if weight @ np.log(chances @ fewer / (chances @ average)) > _HARMFUL else average
+    return average
+
+
+def _without(shares: np.ndarray, index: int) -> np.ndarray:
+    return np.where(np.arange(len(shares)) == index, 0, shares) / (1 - shares[index])
 
 
 def _pruned(shares: np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ class Candidate(NamedTuple):
     priors: dict
     tuning: TuneResult | None = None
     left_out: LeftOut | None = None
+    log_evidence: float = -np.inf
 
     @staticmethod
     def of(
@@ -79,16 +80,20 @@ class Trials:
         self.current: Candidate | None = None
 
     @entry_point
-    def _observed(self, candidate: Candidate) -> tuple[Ridge, Data]:
+    def observed(self, candidate: Candidate) -> tuple[Ridge, Data]:
+        """Its model and its rows, checked."""
         return candidate.model.observing(bent(candidate.design.bend, self.rows.X), candidate.y, self.rows.weight)[:2]
 
     def local(self, candidate: Candidate, **options: Any) -> Local:
         """The likelihood's expansion about a candidate."""
-        return Local(*self._observed(candidate), candidate.all_priors, self.frozen, **options)
+        return Local(*self.observed(candidate), candidate.all_priors, self.frozen, **options)
 
-    def run(self, candidate: Candidate, **options: Any) -> Candidate | None:
-        """The candidate tuned, from its own values unless `starts` says otherwise; None if it fails."""
-        model, data = self._observed(candidate)
+    def run(self, candidate: Candidate, rival: Candidate | None = None, **options: Any) -> Candidate | None:
+        """The candidate tuned, from its own values unless `starts` says otherwise; None if it fails.
+
+        It is also None unless its evidence, which allows for its number of parameters, beats that of a `rival`.
+        """
+        model, data = self.observed(candidate)
         options = {"starts": 0, "tol": _TOL, "progress": self.progress, "seed": self.seed} | options
         try:
             result = tune(model, *data, frozen=self.frozen, priors=candidate.all_priors, **options)
@@ -98,12 +103,15 @@ class Trials:
         except SolverError:
             return None
         self.current = candidate.tuned(result)
-        if (judged := self.judged(self.current)).left_out is None:
+        if (judged := self.judged(self.current)).left_out is None or (
+            rival and judged.log_evidence <= rival.log_evidence
+        ):
             return None
         self.found.append(judged)
         return judged
 
     def judged(self, candidate: Candidate) -> Candidate:
         """A tuned candidate with its held-out predictions, unless they are not finite."""
-        left_out = leave_out(*self._observed(candidate), self.rows.groups, self.local(candidate))
-        return candidate._replace(left_out=left_out if all(np.isfinite(part).all() for part in left_out) else None)
+        left_out = leave_out(*self.observed(candidate), self.rows.groups, local := self.local(candidate))
+        sound = all(np.isfinite(part).all() for part in left_out)
+        return candidate._replace(left_out=left_out if sound else None, log_evidence=local.log_evidence)

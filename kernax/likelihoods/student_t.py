@@ -16,10 +16,11 @@ from kernax.solvers.base import Job, Solver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 
-_MOST_STEPS = 500
+# Steps of EM: for an answer, and from the weights of an earlier evaluation. The bound holds wherever they stop.
+_MOST_STEPS, _MOST_FURTHER_STEPS = 300, 12
 
 # The squared change of the log weights at which to stop: for an answer, and for one of the tuner's evaluations.
-_SETTLED, _NEARLY_SETTLED = 1e-12, 1e-3
+_SETTLED, _NEARLY_SETTLED = 1e-12, 1e-2
 
 
 class StudentT(Noise):
@@ -55,6 +56,7 @@ class StudentT(Noise):
         """The logarithm of what each weight is multiplied by, (N,)."""
         fixed = stop_gradient((self, solver, problem, scale))
         tolerance = _SETTLED if start is None and problem.dtype == np.float64 else _NEARLY_SETTLED
+        most = _MOST_STEPS if start is None else _MOST_FURTHER_STEPS
 
         def step(state: tuple) -> tuple:
             logs = _reweigh(*fixed, state[1])
@@ -62,7 +64,7 @@ class StudentT(Noise):
 
         logs = _reweigh(*fixed, xp.zeros(len(problem.data.X)), left_out=True) if start is None else start
         state = xp.zeros((), int), logs, xp.full((), np.inf, logs.dtype)
-        logs = repeat(lambda state: (state[2] > tolerance) & (state[0] < _MOST_STEPS), step, state)[1]
+        logs = repeat(lambda state: (state[2] > tolerance) & (state[0] < most), step, state)[1]
         # The bound is at its maximum in the weights, so their movement does not change it.
         if for_evidence or not transforming():
             return logs

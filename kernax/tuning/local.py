@@ -22,6 +22,9 @@ from kernax.tuning.space import Space
 # One linear step cannot be trusted past this much of a row's own influence on the parameters.
 _MOST_INFLUENCE = 0.6
 
+# The parameters' influence on a row's log variance, over that on its standardised residual, as it typically is.
+_VARIANCE_SHARE = 0.1
+
 # The curvature given to a parameter that neither the data nor a prior holds.
 _LEAST_CURVATURE = 1e-2
 
@@ -52,6 +55,11 @@ class Local:
         identity = np.eye(len(self.point.vector))
         usable = self.point.curvature is not None and np.isfinite(self.point.value)
         self.covariance = np.linalg.inv(self.point.curvature + _LEAST_CURVATURE * identity) if usable else 0 * identity
+
+    @property
+    def log_evidence(self) -> float:
+        """log p(y) with the parameters integrated out, by Laplace's approximation. Each must have a prior."""
+        return float(np.linalg.slogdet(2 * np.pi * self.covariance)[1] / 2 - self.point.value)
 
     def promises(self, pattern: str) -> bool:
         """A score test: whether tuning the parameters that match should gain clearly more than it would by chance."""
@@ -87,7 +95,9 @@ def leave_out(model: Ridge, data: Data, groups: np.ndarray | None, tuned: Local 
             # The part along the residuals is a change of their variances, which moves no prediction.
             along = z[:, np.argmax(np.sum(z**2, axis=0))]
             J = np.nan_to_num(J - np.outer(along, along @ J / (along @ along)))
-            inflation = 1 / (1 - np.minimum(tuned.influence(J), _MOST_INFLUENCE))
+            # The same change inflates each row's slopes, in proportion to its residual.
+            spurious = _VARIANCE_SHARE * along**2 / model.scale.mean() * model.likelihood.has_noise
+            inflation = 1 / (1 - np.minimum(tuned.influence(J) / (1 + spurious), _MOST_INFLUENCE))
     fitted = sites.y - residual * (noise / variance)[:, None]
     return LeftOut(sites.y - inflation[:, None] * residual, np.maximum(variance - noise, 0) + unexplained, fitted)
 

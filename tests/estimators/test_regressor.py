@@ -15,8 +15,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import PredefinedSplit
 
 import kernax as kx
-from kernax.estimators import KernelRegressor, base
-from kernax.estimators.default_kernel import TableMatern
+from kernax.estimators import KernelRegressor, base, job
+from kernax.estimators.table_matern import TableMatern
 from kernax.solvers import planner
 from kernax.tuning.result import Record
 from tests import oracles
@@ -56,7 +56,8 @@ def test_intervals_are_for_new_observations(model):
     mean, std = model.predict(Z, return_std=True)
     assert rmse(mean, truth(Z)) < NOISE
     assert 0.92 <= np.mean([covered(KernelRegressor().fit(*draw(60, seed)), Z, z) for seed in range(2, 12)]) <= 0.98
-    own, noise = model.predict(Z, True, noise=False)[1], model.summary().noise
+    model = KernelRegressor(kx.Matern([1.0] * 3)).fit(X, y)
+    (mean, std), own, noise = model.predict(Z, True), model.predict(Z, True, noise=False)[1], model.summary().noise
     assert_allclose(std**2, own**2 + noise**2)
     assert_allclose(model.predict(Z, True, sample_weight=4.0)[1] ** 2, own**2 + noise**2 / 4)
     assert_allclose(
@@ -224,7 +225,8 @@ def test_shapes_and_error_bars_follow_each_output(model):
 
     mean, std = KernelRegressor().fit(X, outputs(y)).predict(Z, return_std=True)
     assert np.all(rmse(mean, outputs(truth(Z))) <= NOISE * np.array([1, 1e6, 1, 1e-6, 0]))
-    assert_allclose(std[:, :4], model.predict(Z, True)[1][:, None] * [1, 1e6, 1, 1e-6], rtol=0.15)
+    alone = KernelRegressor(solver=kx.Auto()).fit(X, y)
+    assert_allclose(std[:, :4], alone.predict(Z, True)[1][:, None] * [1, 1e6, 1, 1e-6], rtol=0.15)
     assert std[:, 4].max() < 1e-6
     few = KernelRegressor().fit(X[:4], outputs(y[:4]))
     assert np.shape(few.predict(Z, True)) == (2, 500, 5) and few.summary().standardized_residuals.shape == (4, 5)
@@ -254,7 +256,7 @@ def test_objectives_are_given_in_the_users_units_and_rows(monkeypatch):
         seen.update(X=X, y=y, objective=objective)
         return kx.TuneResult(model, 0.0, "", len(X), True, "", np.zeros(1), {}, 0)
 
-    monkeypatch.setattr(base, "tune", tune)
+    monkeypatch.setattr(job, "tune", tune)
     index = np.r_[:5, :55]
     inputs, targets, folds = 1000 * X[index], 5000 + y[index], index % 3
     KernelRegressor(objective=kx.Holdout(inputs[:1], targets[:1])).fit(inputs, targets)
@@ -268,17 +270,19 @@ def test_objectives_are_given_in_the_users_units_and_rows(monkeypatch):
     assert_array_equal(seen["y"], 5000 + y[:55])
 
 
-def test_one_lengthscale_for_many_columns_is_cross_validated():
-    rows = base.Rows(*draw(500), None, None)
-    kernels = [kx.Laplacian(), 2.0 * kx.RBF(), None, kx.RBF([1, 1, 1]), kx.RBF() + kx.Periodic(), kx.Linear(1.0)]
-    names = [KernelRegressor(kernel)._default_objective(rows).name for kernel in kernels]
-    assert names == ["LeaveOneOut"] * 2 + ["MarginalLikelihood"] * 4
+def test_one_lengthscale_is_cross_validated_only_where_the_likelihood_misjudges_it():
+    inputs, targets = draw(300, columns=6)
+    drawn = np.random.default_rng(0).multivariate_normal(np.zeros(300), kx.RBF(3.0)(inputs) + 0.01 * np.eye(300))
+    assert KernelRegressor(kx.RBF()).fit(inputs, drawn).tuning_.loss_name == "MarginalLikelihood"
+    assert KernelRegressor(kx.Laplacian()).fit(inputs, targets).tuning_.loss_name == "LeaveOneOut"
+    assert KernelRegressor(kx.Laplacian([1.0] * 6)).fit(inputs, targets).tuning_.loss_name == "MarginalLikelihood"
 
 
 def test_past_the_exact_limit_the_fit_is_nystroms_and_says_so(monkeypatch):
     for name, value in {"MOST_EXACT_ROWS": 100, "_FEWEST_CENTERS": 64, "_MOST_CENTERS": 64}.items():
         monkeypatch.setattr(planner, name, value)
     monkeypatch.setattr(base, "SAMPLE_ROWS", 60)
+    monkeypatch.setattr(job, "TRIAL_ROWS", 50)
     monkeypatch.setattr(KernelRegressor, "_max_rows", 50)
     fitted = KernelRegressor().fit(*draw(120))
     summary = fitted.summary()
@@ -293,7 +297,7 @@ def test_given_centres_are_in_the_users_units(model):
 
 
 def test_a_problem_too_large_for_the_chosen_solver_is_refused_before_tuning(monkeypatch):
-    monkeypatch.setattr(base, "tune", None)
+    monkeypatch.setattr(job, "tune", None)
     with pytest.raises(kx.TooLargeError, match=r"needs [\d,.]+ GB.*Nystrom"):
         KernelRegressor(solver=kx.Cholesky()).fit(*draw(600_000, columns=2))
 
@@ -321,7 +325,9 @@ def spoiled(array, index, value):
 @pytest.mark.parametrize(
     ("settings", "arguments", "message"),
     [
-        ({}, (spoiled(X, (4, 1), np.nan), y), "X contains NaN .* at row 4, column 1"),
+        ({"likelihood": "normal"}, (X, y), 'likelihood must be "auto" or'),
+        ({"likelihood": kx.Poisson()}, (X, y), "Poisson needs y in"),
+        ({}, (pd.DataFrame(X), pd.Series(y)[::-1]), "y has the index of X in another order"),
         ({}, (spoiled(X, (5, 2), np.inf), y), "X contains infinity at row 5, column 2"),
         ({}, (X, spoiled(y, 6, np.nan)), "y contains NaN at row 6"),
         ({}, (X, y[1:]), "y has 59 rows, but X has 60"),

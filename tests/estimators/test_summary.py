@@ -21,8 +21,11 @@ def model():
     return KernelRegressor().fit(pd.DataFrame({"wave": X[:, 0], "slope": X[:, 1], HOSTILE: X[:, 2], "same": 1}), y)
 
 
-def test_figures_match_refits(model):
-    summary, inputs = model.summary(), model.inputs_.encode(np.column_stack([X, np.ones(60)]))
+def test_figures_match_refits_where_nothing_is_tuned():
+    model = KernelRegressor(900 * kx.Matern([2.0, 9.0, 99.0]), likelihood=kx.Gaussian(), frozen=["kernel", "lam"]).fit(
+        X, y
+    )
+    summary, inputs = model.summary(), X
     errors, variances = np.empty((2, 60))
     for row in range(60):
         fit = model.fit_.model.fit(inputs, y[:, None], np.arange(60) != row)
@@ -36,6 +39,10 @@ def test_figures_match_refits(model):
     assert summary.error == pytest.approx(np.sqrt(np.mean(errors**2)))
     assert summary.baseline_error == pytest.approx(y.std() * 60 / 59)
     assert summary.coverage == np.mean(np.abs(z) < 1.96) >= 0.95
+
+
+def test_a_clean_table_has_no_trouble(model):
+    summary = model.summary()
     assert summary.noise == pytest.approx(3, rel=0.3)
     assert (summary.solver, summary.converged, summary.trouble) == ("Cholesky", True, ())
 

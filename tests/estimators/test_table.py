@@ -41,7 +41,7 @@ TABLES = {
     "nullable": pd.DataFrame(CELLS).convert_dtypes().astype({"city": "category"}),
     "objects": pd.DataFrame(CELLS).astype(object),
     "polars": pl.DataFrame(CELLS),
-    "enum": pl.DataFrame(CELLS, schema_overrides={"city": pl.Enum(["Oslo", "Rome", "Lima"])}),
+    "enum": pl.DataFrame(CELLS, schema_overrides={"city": pl.Enum(["Lima", "Oslo", "Rome"])}),
     "lists": [list(row) for row in zip(*CELLS.values(), strict=True)],
 }
 
@@ -77,21 +77,85 @@ def test_time_zones_are_respected():
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, lambda cells: pd.DataFrame(cells).convert_dtypes(), pl.DataFrame])
 @pytest.mark.parametrize("name", CELLS)
-def test_a_missing_value_is_named(frame, name):
-    cells = CELLS | {name: [CELLS[name][0], None, CELLS[name][2]]}
+def test_a_missing_value_is_a_blank(frame, name):
+    cells, blank = CELLS | {name: [CELLS[name][0], CELLS[name][1], None]}, np.zeros(EXPECTED.shape, bool)
+    blank[2, list(CELLS).index(name)] = True
     for known in (None, read(frame(CELLS))[1]):
-        with pytest.raises(ValueError, match=f"missing value at row 1, column {list(CELLS).index(name)} .'{name}'"):
-            read(frame(cells), known)
+        assert_array_equal(read(frame(cells), known)[0], np.where(blank, np.nan, EXPECTED))
+    assert np.isnan(read(frame(CELLS | {name: [None] * 3}), known)[0]).any(axis=0).tolist() == blank[2].tolist()
 
 
-def test_a_masked_value_is_missing():
-    with pytest.raises(ValueError, match="row 1, column 0"):
-        read(np.ma.masked_equal([[1, 2], [-999, 3]], -999))
+def test_masks_empty_text_and_words_for_nothing_are_blanks():
+    assert np.isnan(read(np.ma.masked_equal([[1, 2], [-999, 3]], -999))[0]).tolist() == [[False, False], [True, False]]
+    found = read(pd.DataFrame({"size": ["1", " ", "N/A", "2.5 "], "city": ["Oslo", "", "NA", "Oslo"]}))[0]
+    assert_array_equal(found.T, [[1, np.nan, np.nan, 2.5], [1, np.nan, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [
+        *(
+            (form, "numbers")
+            for form in ("{0},25", "{0}.25%", "$1,2{0:02}", "{0} kg", "€ {0}", "USD {0}", "({0}.5)", "{0} m2")
+        ),
+        *(
+            (form, "dates")
+            for form in (
+                "{0:02}/01/2008",
+                "{0}-Jan-08",
+                "2008-{0:02}",
+                "19{0:02} Jan",
+                "19{0:02}Q1",
+                "March {0}, 2008",
+                "{0}:30",
+            )
+        ),
+    ],
+)
+def test_text_that_looks_like_numbers_or_dates_is_refused_by_name(form, kind):
+    with pytest.raises(ValueError, match=f"column 'given' holds text such as .* looks like {kind}"):
+        read(pd.DataFrame({"given": [form.format(index) for index in range(1, 13)] * 3}))
+
+
+@pytest.mark.parametrize("form", ["A{0}", "store {0}", "{0}_1", "1_{0}", "{0}-{0}5", "Market {0}"])
+def test_labels_with_digits_stay_labels(form):
+    assert len(read(pd.DataFrame({"given": [form.format(index) for index in range(1, 21)]}))[1][0].levels) == 20
+
+
+def test_other_types_are_read_for_what_they_are():
+    sizes = pd.Categorical(["large", "small", "medium"], ["small", "medium", "large"], ordered=True)
+    table = pd.DataFrame(
+        {"month": pd.period_range("2008-01", periods=3, freq="M"), "size": sizes, "day": [" 2008-01-03"] * 3}
+    )
+    matrix, columns = read(table)
+    assert [column.kind for column in columns] == ["times", "ordered categories", "times"]
+    assert_array_equal(matrix.T[:2], [[0, 31, 60], [2, 0, 1]])
+    assert_array_equal(
+        read(pl.DataFrame({"big": pl.Series([1, 2**70, None], dtype=pl.Int128)}))[0].T, [[1, 2.0**70, np.nan]]
+    )
+
+
+def test_slips_of_spelling_are_one_label_and_doubtful_ones_are_named():
+    matrix, columns = read(pd.DataFrame({"city": ["Austin", "AUSTIN", "austin ", "El  Paso", "El Paso", "a", "A"]}))
+    assert len(columns[0].levels) == 4 and len(set(matrix[:3, 0])) == len(set(matrix[3:5, 0])) == 1
+    assert_array_equal(read(pd.DataFrame({"city": [" Austin", "el paso"]}), columns)[0], matrix[[0, 3]])
+    with pytest.raises(ValueError, match="holds both 'AABB' and 'AaBb'"):
+        read(pd.DataFrame({"genes": ["AaBb", "AABB"]}))
+    assert len(read(pd.DataFrame({"genes": pd.Categorical(["AaBb", "AABB"])}))[1][0].levels) == 2
+
+
+def test_huge_integers_beside_floats_are_not_rounded_in_silence():
+    rows = [[1_700_000_000_000_000_000 + 50 * index, 0.5] for index in range(9)]
+    for call in (lambda: as_table(rows, training=True), lambda: kx.Ridge(kx.RBF()).fit(rows, range(9))):
+        with pytest.raises(ValueError, match="column 0 holds integers near"):
+            call()
 
 
 def test_numbers_spoiled_by_text_are_not_taken_for_categories():
     with pytest.raises(ValueError, match=r"'age' holds numbers, but row 30 is '\?'"):
         read(pd.DataFrame({"age": [*map(str, range(30)), "?"]}))
+    with pytest.raises(ValueError, match="'age' holds numbers, but row 6 is '-'"):
+        read(pd.DataFrame({"age": [*"123456-"] * 20}))
     assert read(pd.DataFrame({"rooms": ["1", "2", "3+"]}))[1][0].levels == ("1", "2", "3+")
 
 

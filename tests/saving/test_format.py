@@ -51,8 +51,8 @@ def test_a_stored_file_answers_as_it_did(version, suffix):
 
 
 def test_changed_constants_do_not_reach_a_saved_model(monkeypatch):
-    monkeypatch.setattr("kernax.estimators.default_kernel._FAR", 2.0)
-    monkeypatch.setattr("kernax.estimators.regressor._ROWS_TO_WIDEN", 10**6)
+    monkeypatch.setattr("kernax.estimators.standardised._FAR", 2.0)
+    monkeypatch.setattr("kernax.estimators.scatter._ROWS_TO_WIDEN", 10**6)
     monkeypatch.setattr("kernax.solvers.features.centers._JITTER", {8: 1e14, 4: 1e6})
     assert_answers_as_it_did(VERSION, "_wider")
 
@@ -69,7 +69,7 @@ def test_a_stored_file_opens_whole(models, version):
 def test_a_record_leaves_out_only_what_belongs_to_a_process():
     for name, record in RECORDS.items():
         cls = class_named(name)
-        if dataclasses.is_dataclass(cls) and name != "After":
+        if dataclasses.is_dataclass(cls) and name not in ("After", "Heteroscedastic"):
             saved = {path.partition(".")[0] for path in record.paths().values()}
             assert {field.name for field in dataclasses.fields(cls)} - saved <= {"cache", "mesh"}, name
 

@@ -36,6 +36,12 @@ def fitted():
             TABLE[:60], TARGET[:60], np.arange(60) % 3 + 1
         ),
         "three classes": KernelClassifier(progress=False).fit(TABLE[:60], np.digitize(TARGET[:60], [0, 1])),
+        "blanks and skew": KernelRegressor(progress=False).fit(
+            TABLE.mask(Y[:, :1] > [1, 1, 9])[:90], np.exp(2 * TARGET[:90])
+        ),
+        "counts in groups": KernelRegressor(progress=False).fit(
+            TABLE[:60], np.exp(TARGET[:60]).round(), groups=np.arange(60) // 4
+        ),
         "KernelRidge": KernelRidge(0.1, kernel="rbf").fit(X[:30], Y[:30]),
     }
 
