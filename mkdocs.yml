@@ -7,6 +7,7 @@ nav:
   - index.md
   - estimators.md
   - kernels.md
+  - likelihoods.md
   - tuning.md
   - solvers.md
   - distributed.md

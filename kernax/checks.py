@@ -144,10 +144,11 @@ def require_same_columns(expected: tuple[str, ...] | None, names: tuple[str, ...
 
 def require_same_index(X: Any, **others: Any) -> None:
     """Rows are matched by position, so a pandas object must not hold X's labels in another order."""
-    if not hasattr(index := getattr(X, "index", None), "equals"):
+    index: Any = getattr(X, "index", None)
+    if not hasattr(index, "equals"):
         return
     for name, other in others.items():
-        own = getattr(other, "index", None)
+        own: Any = getattr(other, "index", None)
         if (
             hasattr(own, "equals")
             and len(own) == len(index)

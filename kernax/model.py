@@ -35,13 +35,16 @@ from kernax.linalg.tiles import map_rows
 from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, replace, show
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
 from kernax.solvers import Auto, Report, Solver, SolverError
-from kernax.solvers.base import Job, Posterior
+from kernax.solvers.base import Job, Posterior, nan_unless
 from kernax.solvers.fallback import solve_if_resolved
 from kernax.solvers.problem import MEANS, Problem, Trend
 from kernax.solvers.rows import Data
 from kernax.solvers.weights import heavy_threshold, with_slopes_at_zero
 
 T = TypeVar("T")
+
+# The share of k(z, z) from which λ gives float32 variances any meaning.
+_LEAST_FLOAT32_LAM = 2e-5
 
 # What fits have built on demand, by their identity.
 _REMEMBERED: dict[tuple[int, str], Any] = {}
@@ -310,6 +313,9 @@ class Fit(Module):
         if noise and not self.model.likelihood.is_plain:
             return self._per_output(self._predictive(lambda f: self.model.likelihood.moments(f)[1], Z, sample_weight))
         variances = require_finite_result(self._map_rows(_variance, Z), "A variance")
+        if transforming() and self.model.dtype == np.float32 and self.report.solver != "Primal":
+            # A traced fit cannot turn to float64, and rounding would be most of these.
+            variances = nan_unless(self.model.lam > _LEAST_FLOAT32_LAM * jnp.mean(self.model.kernel.diag(Z)), variances)
         if noise:
             weight = as_weights(sample_weight, len(Z)).astype(widest())
             with np.errstate(divide="ignore"):
@@ -363,6 +369,20 @@ class Fit(Module):
         """The model, with the kernel that made this fit."""
         kernels = filter(is_kernel, jax.tree.leaves(self._pinned_posterior(), is_leaf=is_kernel))
         return replace(self.model, kernel=next(kernels))
+
+    @entry_point
+    def _probe(self) -> np.ndarray | None:
+        """What the user's code in the model gives at a few rows, by which a file knows it again."""
+        model, columns = self.model, self.input_shape[1]
+        if model.lam.ndim or (model.kernel.is_closed() and model.likelihood.is_closed()):
+            return None
+        X = np.asarray(getattr(self.posterior, "X", np.linspace(0.1, 0.9, 3 * columns).reshape(3, -1))[:3], float)
+        with np.errstate(all="ignore"):
+            values = (
+                self._pinned_model().kernel.block(X, X, X.dtype),
+                model.likelihood.own_formula(X, np.full((len(X), 1), 0.5)),
+            )
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(values)])
 
     def _portable(self) -> "Fit":
         """Without what belongs to this process: the factor, and snapshots of the user's code."""

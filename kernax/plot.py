@@ -18,7 +18,7 @@ from kernax.model import Fit
 from kernax.objectives.path import LamPath
 from kernax.precision import entry_point
 
-__all__ = ["calibration", "fit", "history", "lam_path", "relevance", "samples"]
+__all__ = ["calibration", "coverage", "effects", "fit", "history", "lam_path", "relevance", "residuals", "samples"]
 
 _CURVES = {
     "leave_one_out": "leave-one-out error",
@@ -50,7 +50,7 @@ def _output(columns: Any, output: int) -> np.ndarray:
 
 
 def fit(
-    fitted: Fit,
+    fitted: Any,
     X: Any = None,
     y: Any = None,
     *,
@@ -63,7 +63,7 @@ def fit(
     """A fit to one input column: its mean, its band and, if X (n,) and y are given, the data.
 
     Args:
-        fitted: What `Ridge.fit` returned.
+        fitted: What `Ridge.fit` returned, or a fitted `KernelRegressor` or `KernelClassifier`.
         grid: (m,), where to predict. By default, X's range and a tenth more on each side.
         level: The probability that the band covers. None draws no band.
         noise: Whether the band is for a new observation, rather than for the function.
@@ -74,30 +74,69 @@ def fit(
         >>> x, y = [0.0, 1.0, 2.0], [1.0, 3.0, 2.0]
         >>> ax = fit(kx.Ridge(kx.RBF(), lam=0.01).fit(x, y), x, y)
     """
-    if not isinstance(fitted, Fit) or fitted.input_shape[1] != 1:
-        raise ValueError("fitted must be the result of Ridge.fit on one input column.")
-    if level is not None and not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, got {level}.")
+    is_core = isinstance(fitted, Fit)
+    if (fitted.input_shape[1] if is_core else len(getattr(fitted, "columns_", ()))) != 1:
+        raise ValueError("fitted must be the result of Ridge.fit, or a fitted estimator, on one input column.")
+    _check_level(level)
     if X is None and (grid is None or y is not None):
         raise ValueError("Pass the data as X and y, or pass only grid, the points at which to predict.")
-    x = np.empty(0) if X is None else _one_column(X, "X")
-    targets = None if y is None else _output(as_targets(y, len(x)), output)
+
+    def read(values: Any, name: str) -> np.ndarray:
+        if is_core:
+            return _one_column(values, name)
+        return fitted._read(values if np.ndim(values) == 2 else np.asarray(values)[:, None], check_names=False)[:, 0]
+
+    x = np.empty(0) if X is None else read(X, "X")
+    classes = getattr(fitted, "classes_", None)
+    y = y if y is None or classes is None else np.asarray(y).ravel() == classes[output + (len(classes) == 2)]
+    targets = None if y is None else _output(as_targets(y, len(x)), output * (classes is None))
     if grid is None:
-        margin = 0.1 * np.ptp(x) or 1.0
-        grid = np.linspace(x.min() - margin, x.max() + margin, 500)
-    grid = np.sort(_one_column(grid, "grid"))
-    mean = _output(fitted.predict(grid), output)
+        margin = 0.1 * (np.nanmax(x) - np.nanmin(x)) or 1.0
+        grid = np.linspace(np.nanmin(x) - margin, np.nanmax(x) + margin, 500)
+    else:
+        grid = np.sort(read(grid, "grid"))
+    if is_core:
+        mean, band = fitted.predict(grid), None if level is None else _core_band(fitted, grid, level, noise)
+    else:
+        (grid, mean, band, _), x = fitted._curve(0, level, noise, grid), fitted._shown(0, x)
     ax = _axes(ax)
-    (line,) = ax.plot(grid, mean, label="fit")
-    if level is not None:
-        half = norm.ppf((1 + level) / 2) * np.sqrt(_output(fitted.variance(grid, noise=noise), output))
-        label = f"{100 * level:g}% band"
-        ax.fill_between(grid, mean - half, mean + half, color=line.get_color(), alpha=0.2, linewidth=0, label=label)
+    _draw_curve(
+        ax, grid, _output(mean, output), None if band is None else [_output(end, output) for end in band], level
+    )
     if targets is not None:
-        ax.scatter(x, targets, s=np.clip(800 / len(x), 2, 12), color="0.15", linewidths=0, zorder=3, label="data")
-    ax.set(xlabel="x", ylabel="y")
+        _draw_points(ax, x, targets, label="data")
+    ax.set_xlabel("x" if is_core else fitted.columns_[0].name, **_PLAIN)
+    ax.set_ylabel("y")
     ax.legend()
     return ax
+
+
+def _check_level(level: float | None) -> None:
+    if level is not None and not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, got {level}.")
+
+
+@entry_point
+def _core_band(fitted: Fit, grid: np.ndarray, level: float, noise: bool) -> Any:
+    levels = np.array([1 - level, 1 + level]) / 2
+    if noise:
+        return np.swapaxes(fitted.quantile(grid, levels), 0, 1)
+    mean, variance, _ = fitted._latent_at(grid, None)
+    return fitted.model.likelihood.inverse_link(mean + np.sqrt(variance) * norm.ppf(levels)[:, None, None])
+
+
+def _draw_curve(ax: Axes, x: np.ndarray, mean: np.ndarray, band: Any, level: float | None) -> None:
+    (line,) = ax.plot(x, mean, label="fit")
+    if level is not None:
+        ax.fill_between(
+            x, band[0], band[1], color=line.get_color(), alpha=0.2, linewidth=0, label=f"{100 * level:g}% band"
+        )
+
+
+def _draw_points(ax: Axes, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
+    ax.scatter(
+        x, y, **{"s": np.clip(800 / max(len(x), 1), 3, 12), "color": "0.15", "linewidths": 0, "zorder": 3} | style
+    )
 
 
 def lam_path(path: LamPath, curve: str = "leave_one_out", *, ax: Axes | None = None) -> Axes:
@@ -181,19 +220,97 @@ def relevance(estimator: Any, *, most: int = 20, ax: Axes | None = None) -> Axes
     return ax
 
 
-def calibration(estimator: Any, *, ax: Axes | None = None) -> Axes:
-    """The share of leave-one-out errors inside a fitted regressor's intervals, against the share that they promise.
+def effects(estimator: Any, columns: Any = None, *, level: float | None = 0.95, output: int = 0) -> np.ndarray:
+    """A fitted estimator's prediction along each column, with the others at their medians or most common categories.
 
-    On the diagonal, the error bars are right. Below it they are too narrow, and above it too wide.
+    It draws a new figure, and returns its axes. The band is for the function, or for a class's probability.
+
+    Args:
+        columns: Names or positions; by default the six that matter most.
+        output: Which column of y, or which of three or more classes.
+
+    Example:
+        >>> from kernax.estimators import KernelRegressor
+        >>> X = np.random.default_rng(0).normal(size=(30, 2))
+        >>> len(effects(KernelRegressor().fit(X, X[:, 0] ** 2 + X[:, 1])))
+        2
     """
-    residuals = estimator.summary().standardized_residuals
-    if residuals is None:
-        raise ValueError(f"This {type(estimator).__name__} has no leave-one-out intervals to check.")
-    sizes = np.sort(np.abs(residuals), axis=None)
-    promised = np.linspace(0, 1, 101)
-    observed = np.searchsorted(sizes, norm.ppf((1 + promised) / 2), side="right") / len(sizes)
-    ax = _axes(ax)
-    ax.plot(promised, observed, label="leave-one-out")
+    _check_level(level)
+    chosen = np.argsort(-estimator.summary().relevance, kind="stable")[:6] if columns is None else columns
+    names, chosen = [column.name for column in estimator.columns_], [chosen] if np.isscalar(chosen) else list(chosen)
+    if unknown := [column for column in chosen if column not in (*names, *range(len(names)))]:
+        raise ValueError(f"columns: {unknown} are not among {names}.")
+    across = min(len(chosen), 3)
+    down = -(-len(chosen) // across)
+    axes = plt.subplots(
+        down, across, figsize=(3.2 * across, 2.6 * down), layout="constrained", sharey=True, squeeze=False
+    )[1]
+    for ax in axes.flat[len(chosen) :]:
+        ax.remove()
+    for ax, column in zip(axes.flat, chosen, strict=False):
+        x, mean, band, labels = estimator._curve(
+            index := names.index(column) if column in names else int(column), level
+        )
+        mean, band = _output(mean, output), None if band is None else [_output(end, output) for end in band]
+        if labels is None:
+            _draw_curve(ax, x, mean, band, level)
+        else:
+            ax.vlines(x, *(band or (mean, mean)), alpha=0.3, linewidth=5)
+            ax.plot(x, mean, "o")
+            ax.set_xticks(x, labels, **_PLAIN)
+            ax.set_xlim(-0.5, len(x) - 0.5)
+        if x.dtype.kind == "M" or sum(map(len, labels or ())) > 30:
+            plt.setp(ax.get_xticklabels(), rotation=35, ha="right")
+        ax.set_xlabel(names[index], **_PLAIN)
+    for ax in axes[:, 0]:
+        ax.set_ylabel("probability" if hasattr(estimator, "classes_") else "prediction")
+    return axes.ravel()[: len(chosen)]
+
+
+def _held_out(estimator: Any, output: int) -> list[np.ndarray]:
+    summary = estimator.summary()
+    if summary.residuals is None:
+        raise ValueError(f"This {type(estimator).__name__} has no held-out intervals to check.")
+    return [_output(values, output) for values in (summary.predictions, summary.residuals, summary.covered)]
+
+
+def residuals(estimator: Any, *, output: int = 0, ax: Axes | None = None) -> Axes:
+    """A fitted regressor's held-out errors against its predictions. Rows outside their 95% intervals are marked."""
+    (predictions, errors, covered), ax = _held_out(estimator, output), _axes(ax)
+    ax.axhline(0, color="0.5", linewidth=1)
+    _draw_points(ax, predictions[covered], errors[covered], label="inside the 95% interval")
+    _draw_points(ax, predictions[~covered], errors[~covered], label="outside", color="C3")
+    ax.set(xlabel="held-out prediction", ylabel="y − prediction")
+    ax.legend()
+    return ax
+
+
+def coverage(estimator: Any, *, parts: int = 5, output: int = 0, ax: Axes | None = None) -> Axes:
+    """The share of held-out rows inside their 95% intervals, in each of so many `parts` by predicted value.
+
+    The bars span two standard errors each way.
+    """
+    (predictions, _, covered), ax = _held_out(estimator, output), _axes(ax)
+    groups = np.array_split(np.argsort(predictions, kind="stable"), min(parts, len(predictions)))
+    centres, shares, errors = np.transpose(
+        [(np.median(predictions[rows]), covered[rows].mean(), 2 * np.sqrt(0.95 * 0.05 / len(rows))) for rows in groups]
+    )
+    ax.errorbar(centres, shares, errors, fmt="o", label="held out")
+    ax.axhline(0.95, color="0.5", linestyle="--", linewidth=1, label="promised")
+    ax.set(xlabel="held-out prediction", ylabel="coverage")
+    ax.legend()
+    return ax
+
+
+def calibration(estimator: Any, *, ax: Axes | None = None) -> Axes:
+    """The share of held-out rows inside a fitted regressor's intervals, against the share that they promise.
+
+    On the diagonal, the error bars are right. Below it they are too narrow, and above it too wide. Intervals of counts
+    hold more than they promise, since they end on whole numbers.
+    """
+    _held_out(estimator, 0)
+    promised, ax = np.append(np.linspace(0.1, 0.9, 9), [0.95, 0.99]), _axes(ax)
+    ax.plot(promised, estimator._held_out_coverage(promised), marker=".", label="held out")
     ax.plot([0, 1], [0, 1], color="0.5", linestyle="--", linewidth=1, label="calibrated")
     ax.set(xlabel="promised coverage", ylabel="observed coverage", xlim=(0, 1), ylim=(0, 1))
     ax.legend()

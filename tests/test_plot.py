@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
-from scipy.stats import norm
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
 import kernax as kx
 from kernax import plot
+from kernax.estimators import KernelClassifier, KernelRegressor
 
 X = np.linspace(0, 5, 12)
 Y = np.column_stack([np.sin(X), np.cos(3 * X)])
@@ -84,7 +85,44 @@ def test_relevance_ranks_columns_and_keeps_their_names_as_text():
     assert [bar.get_width() for bar in ax.patches] == [0.6, 0.3]
 
 
-def test_calibration_of_error_bars_that_are_half_as_wide_as_they_should_be():
-    residuals = 2 * norm.ppf(np.linspace(0, 1, 2002)[1:-1]).reshape(-1, 2)
-    promised, observed = plot.calibration(with_summary(standardized_residuals=residuals)).lines[0].get_data()
-    np.testing.assert_allclose(observed, 2 * norm.cdf(norm.ppf((1 + promised) / 2) / 2) - 1, atol=2e-3)
+@pytest.fixture(scope="module")
+def estimator():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({BROKEN_FORMULA: rng.uniform(0, 5, 200), "kind": rng.choice(["$a", "b$"], 200)})
+    return KernelRegressor().fit(
+        table, np.sin(table[BROKEN_FORMULA]) + (table.kind == "$a") + 0.1 * rng.normal(size=200)
+    )
+
+
+def test_effects_follow_each_column_within_their_bands(estimator):
+    wave, kind = plot.effects(estimator)
+    wave.figure.savefig(io.BytesIO())
+    x, mean = wave.lines[0].get_data()
+    assert np.ptp(mean - np.sin(x)) < 0.15 and wave.get_xlabel() == BROKEN_FORMULA
+    edge = wave.collections[0].get_paths()[0].vertices
+    assert 0.01 < np.median(np.abs(edge[:, 1] - np.interp(edge[:, 0], x, mean))) < 0.1
+    assert [label.get_text() for label in kind.get_xticklabels()] == ["$a", "b$"]
+    assert np.diff(kind.lines[0].get_ydata()) == pytest.approx(-1, abs=0.1)
+    with pytest.raises(ValueError, match=r"\['colour'\] are not among"):
+        plot.effects(estimator, "colour")
+
+
+def test_residuals_and_coverage_are_the_held_out_ones(estimator):
+    summary = estimator.summary()
+    inside, outside = (dots.get_offsets() for dots in plot.residuals(estimator).collections)
+    np.testing.assert_array_equal(
+        outside.T, [summary.predictions[~summary.covered], summary.residuals[~summary.covered]]
+    )
+    assert len(inside) / 200 == summary.coverage == pytest.approx(plot.coverage(estimator).lines[0].get_ydata().mean())
+    promised, observed = plot.calibration(estimator).lines[0].get_data()
+    np.testing.assert_allclose(observed, promised, atol=0.1)
+
+
+def test_fit_takes_an_estimator_with_times_or_classes():
+    table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=40)})
+    regressor = KernelRegressor().fit(table, y := np.sin(np.arange(40) / 5))
+    grid, mean = plot.fit(regressor, table, y, noise=True).lines[0].get_data()
+    np.testing.assert_allclose(mean, regressor.predict(pd.DataFrame({"day": grid})), atol=1e-6)
+    classifier = KernelClassifier().fit(table, labels := np.where(y > 0, "up", "down"))
+    grid, mean = plot.fit(classifier, table.day, labels).lines[0].get_data()
+    np.testing.assert_allclose(mean, classifier.predict_proba(pd.DataFrame({"day": grid}))[:, 1], atol=1e-6)

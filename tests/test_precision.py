@@ -129,3 +129,10 @@ def test_results_can_stay_on_the_device():
             assert isinstance(kept, jax.Array) and kept.dtype == np.float64
             assert_allclose(kept, result, rtol=1e-12)
     assert isinstance(MODEL.fit(x, y).predict(z), np.ndarray)
+
+
+def test_traced_float32_variances_are_nan_where_rounding_would_be_most_of_them():
+    x = np.linspace(0, 3, 20, dtype=np.float32)
+    variance = jax.jit(lambda lam: kx.Ridge(kx.Matern(), lam, dtype=np.float32).fit(x, x).variance(x))
+    assert np.isnan(variance(1e-6)).all()
+    np.testing.assert_allclose(variance(1e-3), kx.Ridge(kx.Matern(), 1e-3).fit(x, x).variance(x), rtol=0.01)

@@ -157,3 +157,14 @@ def test_a_pickle_holds_the_values_that_were_fitted():
     old = fit(kernel := kx.RBF([1.0]))
     kernel.lengthscale[:] = 5.0
     assert_stretched_by(pickle.loads(pickle.dumps(old)), 1, [40])
+
+
+def test_a_fit_is_not_loaded_with_another_function_of_the_same_name(tmp_path):
+    def stretched(factor):
+        return lambda x: factor * x
+
+    x = np.linspace(0, 3, 9)
+    kx.save(fit := kx.Ridge(kx.RBF().after(stretched(2.0))).fit(x, np.sin(x)), tmp_path / "fit")
+    assert np.array_equal(kx.load(tmp_path / "fit", custom=stretched(2.0)).predict(x), fit.predict(x))
+    with pytest.raises(ValueError, match="made with other code"):
+        kx.load(tmp_path / "fit", custom=stretched(2.1))

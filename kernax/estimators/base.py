@@ -9,6 +9,7 @@ from sklearn.utils import check_random_state
 
 from kernax.arrays import Array
 from kernax.checks import require_same_index
+from kernax.estimators import curves
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.member import Member, bent
 from kernax.estimators.nested import NestedKernelParameters
@@ -67,6 +68,20 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         """Targets (m, t) as the user gives them, as a model with this likelihood sees them."""
         raise NotImplementedError
 
+    def _with_band(self, table: np.ndarray, X: np.ndarray, level: float | None, noise: bool) -> tuple[np.ndarray, Any]:
+        """The prediction (m, t) at rows of the table with these inputs, and a band (2, m, t) or None."""
+        raise NotImplementedError
+
+    def _curve(
+        self, index: int, level: float | None, noise: bool = False, grid: np.ndarray | None = None
+    ) -> curves.Curve:
+        """For `kernax.plot`."""
+        require_fitted(self, "members_")
+        return curves.along(self, index, level, noise, grid)
+
+    def _shown(self, index: int, values: np.ndarray) -> np.ndarray:
+        return curves.shown(self.columns_[index], values)
+
     def _choose(self, job: Job) -> list[Chosen]:
         raise NotImplementedError
 
@@ -90,10 +105,11 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             table, self.columns_ = without_row_index(table, self.columns_, y)
         return table
 
-    def _read(self, X: Any) -> np.ndarray:
+    def _read(self, X: Any, check_names: bool = True) -> np.ndarray:
         require_fitted(self, "members_")
         X = as_table(X)
-        check_columns(self, X, reset=False)
+        if check_names:
+            check_columns(self, X, reset=False)
         return self._with_group_column(read_table(X, self.columns_)[0])
 
     def _with_group_column(self, table: np.ndarray) -> np.ndarray:
@@ -137,7 +153,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             (design, model), left_out = tuned.with_fixed_bend()[:2], tuned.left_out
             if self.solver is None:
                 fits = 1 if model.likelihood.core.is_conjugate else _NEWTON_STEPS
-                model = replace(model, solver=planner.affordable(model.kernel, *rows.X.shape, fits))
+                model = replace(model, solver=planner.affordable(model.kernel, len(rows.X), rows.X.shape[1], fits))
             with show_progress(self.progress):
                 fit = model.fit(bent(design.bend, rows.X), self._model_targets(rows.y, model.likelihood), rows.weight)
             left_out = left_out if left_out is not None and len(left_out.mean) == len(self.sample_.X) else None

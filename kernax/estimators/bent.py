@@ -86,11 +86,11 @@ class Bent(Mapped):
             a = np.hstack([(pulled if matrix is None else dot(pulled, matrix))[:, columns], pulled[:, columns]])
             return np.hstack([a, b[side], a[:, i] * b[side][:, j], np.ones((len(a), 1))])
 
-        values, slopes, bends, last = 0.0, [], [], 2 * count + j
+        values, slopes, bends, last = np.zeros(()), [], [], 2 * count + j
         for term in self.kernel.additive_terms():
             amplitude, shape = term.factors[0].value.item(), term.factors[1]  # type: ignore[attr-defined]
             own, slope = shape.linearised_profile(r2 := shape._r2(U, V, dtype))
-            values += amplitude * own
+            values = values + amplitude * own
             slopes += [Slope(own), shape._lengthscale_slope(slope, r2, U, V).times(np.asarray(amplitude))]
             bends.append((slope, [factors(side, 2 * amplitude * shape.column_lengthscales() ** -2) for side in (0, 1)]))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp, ndtri
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -108,9 +108,10 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
             return (weight.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[codes]
         if not isinstance(self.class_weight, dict | None):
             raise ValueError(f'class_weight must be None, "balanced" or a dict, got {self.class_weight!r}.')
-        if unknown := set(self.class_weight or ()) - set(self.classes_.tolist()):
-            if set(self.classes_.tolist()) - set(self.class_weight or ()):
-                raise ValueError(f"class_weight names {sorted(unknown, key=repr)}, but y has {self.classes_.tolist()}.")
+        labels, named = set(self.classes_.tolist()), set(self.class_weight or ())
+        # A fold of cross-validation may lack a class, so a further name is a slip only if some class has none.
+        if named - labels and labels - named:
+            raise ValueError(f"class_weight names {list(named - labels)}, but y has {self.classes_.tolist()}.")
         return np.array([(self.class_weight or {}).get(label, 1.0) for label in self.classes_.tolist()])[codes]
 
     def _indicators(self, codes: np.ndarray) -> np.ndarray:
@@ -201,6 +202,16 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         classes = len(self.classes_)
         own = (scores(each.fit.model.likelihood, each.typical_latent(X, 0.0), classes) for each in self.members_)
         return np.exp(self._mixed(own))[:, int(classes == 2) :]
+
+    def _with_band(self, table: np.ndarray, X: np.ndarray, level: float | None, noise: bool) -> tuple[np.ndarray, Any]:
+        logs, lead = self._log_probabilities(X), self.members_[0]
+        odds = logs - np.log1p(-np.exp(logs).clip(max=1 - 1e-15))
+        shown = slice(int(len(self.classes_) == 2), None)
+        if level is None:
+            return np.exp(logs)[:, shown], None
+        # The doubt about each class's own score, on the scale of its log odds.
+        half = ndtri((1 + level) / 2) * lead.calibration.sharpness * np.sqrt(lead.latent(X, np.ones(len(X))).variance)
+        return np.exp(logs)[:, shown], expit([odds - half, odds + half])[..., shown]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""

@@ -15,7 +15,7 @@ def _differs(gap: Array) -> Array:
     return gap != 0
 
 
-def _indicators(X: Array, Z: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _indicators(X: Array, Z: Array) -> tuple[Array, Array, np.ndarray]:
     """For each code that Z holds: whether X lacks it, whether Z has it, and its column."""
     ordered = np.sort(Z.T, axis=1)
     column, place = np.nonzero(np.diff(ordered, axis=1, prepend=-np.inf))

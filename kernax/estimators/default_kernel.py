@@ -7,7 +7,7 @@ import numpy as np
 from kernax.estimators.bent import Bend, Bent
 from kernax.estimators.effects import Effects
 from kernax.estimators.screening import MANY_COLUMNS
-from kernax.estimators.standardised import NUMBER, Standardised
+from kernax.estimators.standardised import FLAG, NUMBER, Standardised
 from kernax.estimators.table_matern import TableMatern
 from kernax.kernels import Kernel, Sum
 from kernax.kernels.pieces import Pieces
@@ -19,6 +19,10 @@ _ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE = 200, 25
 
 # The pieces of a column's warp or effect, and the most columns that are bent.
 _PIECES, _MOST_BENT = 12, 12
+
+_SKEWED = 1.0
+
+_EVENED = ", on columns of evened skew"
 
 
 class Design(NamedTuple):
@@ -37,7 +41,7 @@ class Designer:
     """
 
     def __init__(self, inputs: Standardised, own: np.ndarray, X: np.ndarray):
-        self.X, self.own, self.used = X, own, np.isfinite(inputs.unit)
+        self.X, self.own, self.flags = X, own, np.flatnonzero(inputs.kinds == FLAG)
         self.categorical = tuple(np.flatnonzero(inputs.kinds != NUMBER).tolist())
         # Tight priors let many more columns have parameters of their own.
         self.tied = own | (len(own) <= MANY_COLUMNS)
@@ -73,7 +77,7 @@ class Designer:
         """One effect for each column, after evening out their skew."""
         bend, (groups, count) = Bend.evening(self.X, self.curved, _PIECES), self._groups(self.tied)
         pieces = Pieces.between_quantiles(bend(self.X), self.curved, _PIECES).without_empty()
-        kernel = Effects(np.full(count, typical := share * variance / count), 1.0, pieces, groups, self.categorical)
+        kernel = Effects(pieces, groups, self.categorical, np.full(count, typical := share * variance / count))
         priors = {"*.variance": LogNormal(typical, sigma), "*.linear": LogNormal(1.0, 2.0)}
         return Design("additive effects", kernel, priors, bend)
 
@@ -83,16 +87,30 @@ class Designer:
         words = f"{joint.words} + {effects.words}"
         return Design(words, Sum((joint.kernel, effects.kernel)), joint.priors | effects.priors, effects.bend)
 
-    def warped(self, design: Design) -> Design | None:
-        """A tuned `free` design with a learned warp of the columns that matter most; None if none can have one."""
+    def _most_telling(self, design: Design) -> list[int]:
         sharpness = design.kernel.column_sharpness(self.X.shape[1])[1]
-        columns = sorted(sorted((c for c in self.curved if self.own[c]), key=lambda c: -sharpness[c])[:_MOST_BENT])
-        if not columns:
+        return sorted(sorted((c for c in self.curved if self.own[c]), key=lambda c: -sharpness[c])[:_MOST_BENT])
+
+    def is_skewed(self, design: Design) -> bool:
+        """Whether a column that matters to a tuned design has a long tail."""
+        gaps = (X := self.X[:, self._most_telling(design)]) - X.mean(axis=0)
+        return bool(np.any(np.abs(np.mean(gaps**3, axis=0)) > _SKEWED * X.std(axis=0) ** 3))
+
+    def evened(self, design: Design) -> Design | None:
+        """A tuned `free` design on columns whose skew is evened out; None if none can be."""
+        if not (columns := self._most_telling(design)):
+            return None
+        return design._replace(words=design.words + _EVENED, bend=Bend.evening(self.X, columns, _PIECES))
+
+    def warped(self, design: Design) -> Design | None:
+        """A tuned `free` or `evened` design with a learned warp of the columns that matter most; None if none can."""
+        if not (columns := self._most_telling(design)):
             return None
         pieces = Pieces.between_quantiles(self.X, columns, _PIECES).without_empty()
-        kernel = Bent(design.kernel, Bend(np.ones(len(pieces.columns)), None, pieces))
+        bend = design.bend or Bend(np.ones(len(pieces.columns)), None, pieces)
         priors = {path.replace("kernel", "kernel.kernel", 1): prior for path, prior in design.priors.items()}
-        return Design(f"{design.words}, on warped columns", kernel, priors | {"*.slopes": LogNormal(1.0, 0.6)})
+        words = design.words.removesuffix(_EVENED) + ", on warped columns"
+        return Design(words, Bent(design.kernel, bend), priors | {"*.slopes": LogNormal(bend.slopes, 0.6)})
 
     def mixed(self, design: Design, keep_warps: bool) -> Design | None:
         """A `warped` design that learns directions among those columns, too or instead; None if there is only one."""

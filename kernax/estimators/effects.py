@@ -24,11 +24,11 @@ class Effects(Kernel):
         groups, categorical: As in `TableMatern`.
     """
 
-    variance: Declared = positive(role="amplitude")
-    linear: Declared = positive()
     pieces: Pieces
     groups: tuple[int, ...] = eqx.field(static=True)
     categorical: tuple[int, ...] = eqx.field(static=True)
+    variance: Declared = positive(role="amplitude")
+    linear: Declared = positive(1.0)
 
     closed_form: ClassVar[bool] = True
 

@@ -35,6 +35,12 @@ class Indicated(NamedTuple):
         X = table.take(self.source, axis=1)
         return self.filled(np.where(np.isnan(self.level), X, np.equal(X, self.level)))
 
+    def decode(self, X: np.ndarray, columns: int) -> np.ndarray:
+        """The table behind these inputs, with blanks filled."""
+        return (X * np.where(np.isnan(self.level), 1, np.maximum(self.level, -1))) @ np.equal.outer(
+            self.source, range(columns)
+        )
+
     def filled(self, X: np.ndarray) -> np.ndarray:
         """Inputs with a likely number in place of each NaN."""
         return np.where(np.isnan(X), self.fill, X)

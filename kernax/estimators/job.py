@@ -25,6 +25,9 @@ from kernax.tuning import TuningInterrupted, tune
 # Rows for a user's own objective, on a table too large to fit exactly.
 _OWN_OBJECTIVE_ROWS = 8192
 
+# From a trial's optimum, a step on thousands of rows is worth its seconds only while it gains several nats.
+_FURTHER_TOL = 0.03
+
 
 class Chosen(NamedTuple):
     """A tuned candidate, with its `Member`'s shares and calibration."""
@@ -53,7 +56,7 @@ class Job:
                     rows._replace(X=np.column_stack([rows.X, rows.groups])),
                     (*columns, Column("", "categories")),
                 )
-            self.inputs, own = standardise(rows, columns, estimator.seed_)
+            self.inputs = (standardised := standardise(rows, columns, estimator.seed_))[0]
         else:
             self.inputs = given_kernel.adapt(estimator.kernel, rows, columns, 1.0)[0]
         self.rows = rows._replace(X=self.inputs.encode(rows.X))
@@ -66,7 +69,7 @@ class Job:
         )
         self.is_large = len(self.rows.X) > TRIAL_ROWS
         if estimator.kernel is None:
-            self.designer = Designer(self.inputs, own, self.trials.rows.X)
+            self.designer = Designer(*standardised, self.trials.rows.X)
 
     def design(self, variance: float, detail: bool = True) -> Design:
         """The user's kernel, or else the default one that is tuned by itself."""
@@ -127,7 +130,9 @@ class Job:
         plain = replace(model, likelihood=Gaussian(), solver=planner.affordable(model.kernel, *X.shape))
         start = candidate._replace(model=plain, priors={"lam": candidate.priors["lam"]})
         try:
-            self._tune(start, self.rows._replace(X=X, y=y, weight=weight), starts=0)
+            self._tune(
+                start, self.rows._replace(X=X, y=np.asarray(y), weight=np.asarray(weight)), starts=0, tol=_FURTHER_TOL
+            )
         finally:
             latest = self.trials.current or candidate
             self.trials.current = latest._replace(model=replace(latest.model, likelihood=model.likelihood))

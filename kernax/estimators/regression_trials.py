@@ -22,11 +22,14 @@ from kernax.tuning.local import LeftOut
 # The nats that a warp of y must gain, and that it must promise for each row before it is tried.
 _WORTHWHILE, _PROMISED_PER_ROW = 4.0, 0.02
 
-# An error calls for heavy tails at this many robust standard deviations: of the errors, of those after a warp, and of y.
+# An error calls for heavy tails at so many robust standard deviations: of the errors, of them after a warp, and of y.
 _WILD = 6.0, 3.5, 1.5
 
-# Integrating out the constant model's noise costs it half the logarithm of the rows, and this: log(σ / √2) for its prior.
+# Integrating out a constant model's noise costs half the logarithm of the rows, and log(σ / √2) for its prior.
 _NOISE_OCCAM = np.log(4 / 2**0.5)
+
+# Each step under heavy tails takes a dozen solves.
+_MOST_ROBUST_STEPS = 20
 
 # The columns that the noise may follow, and the flags for blanks.
 _MOST_NOISE_COLUMNS, _MOST_FLAGS = 6, 12
@@ -42,11 +45,12 @@ def typical_variance(left_out: LeftOut) -> float:
 
 
 class RegressionTrials:
-    """The search for one output y (n, 1), in its own units, at the rows of `trials`, whose inputs have these `flags`."""
+    """The search for one output y (n, 1), in its own units, at the rows of `trials`."""
 
-    def __init__(self, trials: Trials, designer: Designer, outcome: Outcome, y: np.ndarray, flags: np.ndarray):
+    def __init__(self, trials: Trials, designer: Designer, outcome: Outcome, y: np.ndarray):
         self.trials, self.designer, self.outcome, self.y = trials, designer, outcome, y
         self.X, self.weight, self.targets = trials.rows.X, trials.rows.weight, outcome.encode(y, Gaussian())
+        flags = designer.flags
         self.flags = sorted(flags[np.argsort(-self.X[:, flags].sum(axis=0), kind="stable")[:_MOST_FLAGS]].tolist())
 
     def errors(self, candidate: Candidate) -> np.ndarray:
@@ -113,17 +117,21 @@ class RegressionTrials:
             self.trials.run(start(make))
         return self._bend(free)
 
-    def automatic(self, is_sample: bool) -> Candidate | None:
-        """Choose the likelihoods too. On a sample of a large table, only those that take one solve."""
+    def for_more_rows(self) -> Candidate | None:
+        """One model to go on with on a large table, whose likelihood takes one solve."""
+        free = self.trials.run(self._start(self.designer.free, *self._noise(Gaussian())), starts=None, tol=1.0)
+        # A warp that suits the noise can raise the error.
+        return self._bend(self.best(free, free and self._warp(free, self.designer.free, starts=None, tol=1.0)))
+
+    def automatic(self) -> Candidate | None:
+        """Choose the likelihoods too. Returns the best of the flexible models."""
         run, designer = self.trials.run, self.designer
         likelihood, priors = self._noise(Gaussian())
         shrunk = run(self._start(designer.shrunk, likelihood, priors))
-        if shrunk is not None and (warped := self._warp(shrunk)) is not None:
-            # A large table gets only one model, whose error a warp that suits the noise can raise.
-            shrunk = self.best(shrunk, warped) if is_sample else warped
-        counts = self.outcome.whole and not is_sample
+        warped, counts = shrunk and self._warp(shrunk, designer.shrunk), self.outcome.whole
+        shrunk = warped or shrunk
         # A warp makes a spike of the many equal counts, which a kernel under weak priors would then chase.
-        chosen = likelihood if shrunk is None or counts else shrunk.model.likelihood
+        chosen = warped.model.likelihood if warped and not counts else likelihood
         free = run(self._start(designer.free, chosen, priors), starts=None)
         run(self._start(designer.additive, likelihood, priors))
         if counts:
@@ -133,15 +141,16 @@ class RegressionTrials:
                 return free
         flexible, lead = self._bend(free), self.best(shrunk, free)
         # Errors at the level of rounding have no shape.
-        if lead is not None and not is_sample and self.errors(lead).std() > 1e-4 * self.y.std():
+        if lead is not None and self.errors(lead).std() > 1e-4 * self.y.std():
+            likeliest = max(self.trials.found, key=lambda candidate: candidate.log_evidence)
             self._vary_noise(lead)
             if self._has_wild_rows(lead):
-                run(
-                    self._start(designer.shrunk if lead is shrunk else designer.free, *self._noise(StudentT())), tol=0.5
-                )
+                # A left-out row has still lowered its neighbours' weights, so heavy tails must also be the likeliest.
+                make = designer.shrunk if lead is shrunk else designer.free
+                run(self._start(make, *self._noise(StudentT())), likeliest, tol=0.5, max_steps=_MOST_ROBUST_STEPS)
         return flexible
 
-    def _warp(self, plain: Candidate) -> Candidate | None:
+    def _warp(self, plain: Candidate, make: Callable[[float], Design], **options: Any) -> Candidate | None:
         """The candidate under a warp of y, if that is clearly likelier."""
         assert plain.left_out is not None and plain.tuning is not None
         y, identity = plain.y, Warped(base=plain.model.likelihood).adapted(Data(self.X, plain.y, self.weight))
@@ -150,16 +159,24 @@ class RegressionTrials:
         if identity.misfit(y, about) - start.misfit(y, about) < max(_WORTHWHILE, _PROMISED_PER_ROW * len(y)):
             return None
         priors = {path: prior for path, prior in plain.priors.items() if path != "lam"}
-        warped = self.trials.run(self._start(self.designer.shrunk, start, priors))
+        warped = self.trials.run(self._start(make, start, priors), **options)
         return warped if warped and warped.tuning and warped.tuning.loss < plain.tuning.loss - _WORTHWHILE else None
 
     def _bend(self, free: Candidate | None) -> Candidate | None:
-        if free is None or len(self.y) < _ROWS_TO_BEND or (design := self.designer.warped(free.design)) is None:
+        """The likeliest of a `free` candidate and of those that bend its inputs."""
+        if free is None or len(self.y) < _ROWS_TO_BEND:
+            return free
+        # The other kernels see evened columns, so a lead of theirs may be owed to that.
+        alike = (each for each in self.trials.found if type(each.model.likelihood) is type(free.model.likelihood))
+        behind = max(alike, key=lambda each: each.log_evidence) is not free or self.designer.is_skewed(free.design)
+        if behind and (evened := self.designer.evened(free.design)):
+            free = self.trials.run(free.redesigned(evened), free) or free
+        if (design := self.designer.warped(free.design)) is None:
             return free
         best, latest = free, free.redesigned(design)
         if self.trials.local(latest).promises("*.slopes") and (warped := self.trials.run(latest, best, **_BENDING)):
             best = latest = warped
-        if (design := self.designer.mixed(latest.design, best is not free)) is not None:
+        if (design := self.designer.mixed(latest.design, best is not free or free.design.bend is not None)) is not None:
             latest = latest.redesigned(design)
             if self.trials.local(latest).promises("*.mixing"):
                 best = self.trials.run(latest, best, **_BENDING) or best

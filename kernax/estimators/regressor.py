@@ -19,7 +19,6 @@ from kernax.estimators.outcome import Outcome
 from kernax.estimators.regression_trials import RegressionTrials, typical_variance
 from kernax.estimators.rows import merge_repeats, moments
 from kernax.estimators.scatter import Scatter, fitted_scatter, normal_scatter
-from kernax.estimators.standardised import FLAG
 from kernax.estimators.summary import Summary
 from kernax.estimators.trials import Candidate
 from kernax.estimators.validation import group_codes, numeric_targets, require_fitted
@@ -154,11 +153,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             return [Chosen(self._tune_one(job, likelihood, lam), calibration=certain)]
         if job.is_steered or rows.y.shape[1] > 1 or min(len(rows.X), 4 * units) < _ROWS_TO_CHOOSE or not np.ptp(rows.y):
             return [Chosen(self._tune_one(job, likelihood, lam))]
-        search = RegressionTrials(
-            job.trials, job.designer, self.outcome_, rows.y, np.flatnonzero(job.inputs.kinds == FLAG)
-        )  # type: ignore[union-attr]
-        chooses = self.likelihood == "auto" and lam is None
-        flexible = search.automatic(job.is_large) if chooses else search.with_likelihood(likelihood, lam)
+        search = RegressionTrials(job.trials, job.designer, self.outcome_, rows.y)
+        if self.likelihood != "auto" or lam is not None:
+            flexible = search.with_likelihood(likelihood, lam)
+        else:
+            flexible = search.for_more_rows() if job.is_large else search.automatic()
         if flexible is None:
             return [Chosen(self._tune_one(job, likelihood, lam))]
         if job.is_large:
@@ -288,7 +287,20 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
     def _quantiles(self, forecasts: list, scores: np.ndarray, noise: bool) -> np.ndarray:
         """The members' mean quantiles (L, m, t), at normal scores that broadcast to that."""
         values = sum(share * forecast.quantiles(scores, noise) for share, forecast in forecasts)
-        return np.round(values) if noise and self.outcome_.whole else values
+        return np.round(values) if noise and self.outcome_.whole else np.asarray(values)
+
+    def _with_band(self, table: np.ndarray, X: np.ndarray, level: float | None, noise: bool) -> tuple[np.ndarray, Any]:
+        if level is None:
+            return self._mean(X), None
+        mean, forecasts = self._forecasts(table, X, np.ones(len(X)))
+        return mean, self._quantiles(forecasts, ndtri([[[(1 - level) / 2]], [[(1 + level) / 2]]]), noise)
+
+    def _held_out_coverage(self, levels: np.ndarray) -> np.ndarray | None:
+        """The share of held-out rows inside their central intervals of these levels (L,)."""
+        if (held := self._held_out()) is None:
+            return None
+        low, high = (self._quantiles(held[1], ndtri((1 + sign * levels) / 2)[:, None, None], True) for sign in (-1, 1))
+        return np.mean((low <= self.sample_.y) & (self.sample_.y <= high), axis=(1, 2))
 
     def _new_weights(self, sample_weight: Any, rows: int, noise: bool) -> np.ndarray:
         if sample_weight is not None and not noise:

@@ -76,7 +76,7 @@ def _without_rounding(X: np.ndarray, y: np.ndarray, used: np.ndarray) -> tuple[n
     values = np.nan_to_num(X[used])
     spread = moments(values)[1]
     # Far below the gaps that as many random rows would have. Whole numbers were not rounded.
-    share = min(_SAME_X, len(used) ** (-1 / max(np.count_nonzero(spread), 1)) / 20)
+    share = min(_SAME_X, len(used) ** (-1 / max(int(np.count_nonzero(spread)), 1)) / 20)
     allowed = share * spread * np.any(values != np.round(values), axis=0)
     order = np.lexsort([*values.T[np.argsort(-allowed, kind="stable")][::-1], *keys.T])
     same = (keys[order][1:] == keys[order][:-1]).all(axis=1) & (np.abs(np.diff(values[order], axis=0)) <= allowed).all(

@@ -54,6 +54,15 @@ class Standardised(NamedTuple):
             X = self.filled(np.where(self.kinds == FLAG, blank, np.where(blank & (self.kinds == CODE), _BLANK_CODE, X)))
         return X
 
+    def decode(self, X: np.ndarray, columns: int) -> np.ndarray:
+        """The first `columns` columns of the table behind these inputs, with blanks filled. Unused ones are 0."""
+        far = np.sign(X) * self.far * np.exp(np.abs(X) / self.far - 1)
+        table, first = np.zeros((len(X), max(columns, self.source.max() + 1))), np.isfinite(self.measures())
+        table[:, self.source[first]] = (
+            np.where(np.abs(X) > self.far, far, X)[:, first] * self.unit[first] + self.centre[first]
+        )
+        return table[:, :columns]
+
     def filled(self, X: np.ndarray) -> np.ndarray:
         """Inputs with a likely number in place of each NaN."""
         numbers, result = np.flatnonzero(self.kinds == NUMBER), np.nan_to_num(X)
@@ -93,7 +102,8 @@ def standardise(rows: Rows, columns: tuple[Column, ...], seed: int) -> tuple[Sta
     source = np.concatenate([varying, ordered, flagged]).astype(int)
     if not len(source):
         # A kernel needs a column, even if none varies.
-        return Standardised(*np.zeros((2, 1), int), np.full(1, np.inf), _FAR, np.zeros(1, int), None), np.ones(1, bool)
+        zero = np.zeros(1, int)
+        return Standardised(zero, np.zeros(1), np.full(1, np.inf), _FAR, zero, None), np.ones(1, bool)
     roles = np.concatenate([is_code[varying], [CODE] * len(ordered), [FLAG] * len(flagged)]).astype(int)
     X = np.where(roles == FLAG, blank[:, source], X[:, source])
     own = own_lengthscales(rows._replace(X=X), seed)

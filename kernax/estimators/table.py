@@ -23,6 +23,8 @@ _SPOILED_COUNTS = 10, 4
 _SAVED_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?|level_0|rownames|__index_level_\d+__|\.\.\.1|_duplicated_\d+")
 _IDENTIFIER = re.compile(r"no\.?|#|(.*[ _.])?(id|idx|index|row|row_?nr|row_?number)", re.IGNORECASE)
 
+_ROWS_TO_TELL_ORDER = 20
+
 _LABELLED = ("categories", "ordered categories")
 
 _DAY = np.timedelta64(1, "D")
@@ -93,7 +95,7 @@ def without_row_index(table: np.ndarray, columns: tuple[Column, ...], y: np.ndar
         if column.kind != "numbers" or np.any(values != np.round(values)) or len(np.unique(values)) < len(values):
             return False
         steps = np.diff(y[np.argsort(values)])
-        return bool(saved) or (len(y) > 20 and (np.all(steps >= 0) or np.all(steps <= 0)))
+        return bool(saved or (len(y) > _ROWS_TO_TELL_ORDER and (np.all(steps >= 0) or np.all(steps <= 0))))
 
     found = list(map(is_index, columns, table.T))
     if all(found) or not any(found):

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 # What stands for a blank in a column of numbers or times.
 BLANK_WORDS = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "nat", "null"})
 
-_MONTH = "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|(octo|novem|decem)ber|oct|nov|dec"
-_TIME = r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?\s*([ap]m)?"
-_DATES = re.compile(
-    rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|(1[5-9]|2[01])\d\d[-/ ]?[qwm]\d\d?|(1[5-9]|2[01])\d\d[-/](0?\d|1[012])"
-    rf"|\d\d?[-/]\d{{4}}|q\d[-/ ]?\d{{2,4}}|(?=.*\d)([a-z]{{3,9}},? )?[\d\W]*(st|nd|rd|th)?\W*({_MONTH})[\d\W]*(st|nd|rd|th)?[\d\W]*)"
-    rf"([ t,]+{_TIME}.*)?|{_TIME}",
-    re.IGNORECASE,
+_MONTH = "(jan|febr?)(uary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?"
+_YEAR, _DAY, _TIME = r"(1[5-9]|2[01])\d\d", r"[\d\W]*(st|nd|rd|th)?", r"\d{1,2}:\d\d(:\d\d(\.\d+)?)?\s*([ap]m)?"
+_DATE_FORMS = (
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}",
+    rf"{_YEAR}([-/ ]?[qwm]\d\d?|[-/](0?\d|1[012]))",
+    rf"\d\d?[-/]{_YEAR}",
+    r"q\d[-/ ]?\d{2,4}",
+    rf"(?=.*\d)([a-z]{{3,9}},? )?{_DAY}\W*({_MONTH}){_DAY}[\d\W]*",
 )
+_DATES = re.compile(rf"({'|'.join(_DATE_FORMS)})([ t,]+{_TIME}.*)?|{_TIME}", re.IGNORECASE)
 _AMOUNTS = re.compile(r"([^\w<>]{0,3}|[A-Z]{1,2}\$ ?|[A-Z]{3} )\d[\d.,'\s]*\)?(?P<unit>[^\d+_-]{0,12}[23²³]?)")
 
 # With no more labels than this, each seen this often, categories learn all that numbers would.

@@ -63,7 +63,7 @@ class OnColumns(Mapped):
         named = all(isinstance(name, str) for name in np.array(columns, object).ravel())
         if chosen.ndim != 1 or chosen.size == 0 or not (named or chosen.dtype.kind in "iu"):
             raise ValueError(f"columns must be one or more names or positions, or a boolean mask, got {columns!r}.")
-        self.kernel, self.names = kernel, tuple(chosen.tolist()) if named else None
+        self.kernel, self.names = kernel, tuple(map(str, chosen)) if named else None
         self.columns = () if named else tuple(chosen.tolist())
 
     def with_column_names(self, names: tuple[str, ...]) -> Self:

@@ -30,7 +30,7 @@ class Pieces(Module):
         return Pieces(self.low[kept], self.high[kept], tuple(self.columns[index] for index in kept))
 
     def shares(self, X: Array, open_ends: bool = False) -> Array:
-        """How far through each piece a row is, (n, pieces): from 0 to 1, or with `open_ends` on past a column's ends."""
+        """How far through each piece a row is, (n, pieces): 0 to 1, or with `open_ends` on past a column's ends."""
         columns, extent = np.array(self.columns, int), self.high - self.low
         changes = np.diff(columns, prepend=-1, append=-1).astype(bool) & open_ends
         shares = (X[..., columns] - self.low) / xp.where(extent > 0, extent, np.inf)

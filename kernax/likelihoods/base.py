@@ -81,7 +81,7 @@ class Likelihood(Parametrised):
             outcomes.require_inside(self.support, values[:, 0], type(self).__name__)
         return y
 
-    def start(self, y: np.ndarray) -> Self:
+    def start(self, y: Array) -> Self:
         """This likelihood with values suited to y, for `tune` to screen."""
         return self
 
@@ -99,7 +99,7 @@ class Likelihood(Parametrised):
 
     def own_formula(self, X: Array, y: Array) -> Any:
         """The least work that runs the user's code."""
-        return self.log_density(y, y)
+        return () if self.closed_form else self.log_density(y, y)
 
     def snapshot(self, columns: int) -> Snapshot | None:
         """What the user's code in it now computes."""
@@ -143,7 +143,7 @@ class Likelihood(Parametrised):
         """The state that fixes the sites: here the mode of f, (N, t). It is NaN if none is found."""
         return laplace.mode(self, solver, problem, start)
 
-    def sites(self, data: Data, state: Array, dtype: Any) -> Sites:
+    def sites(self, data: Data, state: Any, dtype: Any) -> Sites:
         """The Gaussian observations that stand for these."""
         return laplace.sites(self, data, state, dtype)
 

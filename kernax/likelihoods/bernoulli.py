@@ -37,6 +37,9 @@ class Bernoulli(Likelihood):
     def guess(self, y: Array) -> Array:
         return 4 * y - 2
 
+    def inverse_link(self, f: Array) -> Array:
+        return special.expit(f)
+
     def moments(self, latent: Latent) -> tuple[Array, Array]:
         chance = xp.minimum(xp.exp(self.log_predictive(latent, xp.ones_like(latent.mean))), 1)
         return chance, chance * (1 - chance)

@@ -88,6 +88,9 @@ class Categorical(Likelihood):
         # MacKay's approximation, for the difference of two classes.
         return latent.mean / xp.sqrt(1 + np.pi / 4 * latent.variance)
 
+    def inverse_link(self, f: Array) -> Array:
+        raise ValueError("A class's probability depends on every class's f. Use level=None, or KernelClassifier.")
+
     def moments(self, latent: Latent) -> tuple[Array, Array]:
         return (p := special.softmax(self._logits(latent), axis=1)), p * (1 - p)
 

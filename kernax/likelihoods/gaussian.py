@@ -53,7 +53,7 @@ class Gaussian(Noise):
     def settle(self, solver: Solver, problem: Problem, scale: Array, start: Array | None, for_evidence: bool) -> Any:
         return None
 
-    def sites(self, data: Data, state: Array, dtype: Any) -> Sites:
+    def sites(self, data: Data, state: Any, dtype: Any) -> Sites:
         return Sites(data, xp.zeros(len(data.y)))
 
     def moments(self, latent: Latent) -> tuple[Array, Array]:
@@ -88,7 +88,7 @@ class Layered(Likelihood):
     def checked(self, y: Array) -> Array:
         return self.base.checked(y)
 
-    def start(self, y: np.ndarray) -> Self:
+    def start(self, y: Array) -> Self:
         return replace(self, base=self.base.start(y))
 
     def priors(self) -> dict[str, tuple[float, float]]:

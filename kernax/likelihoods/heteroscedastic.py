@@ -11,7 +11,7 @@ from kernax.kernels.input_maps import map_points, split_function, whole_function
 from kernax.kernels.pieces import Pieces
 from kernax.likelihoods.base import Likelihood
 from kernax.likelihoods.gaussian import Gaussian, Layered
-from kernax.parameters import Declared, Parametrised, positive, replace
+from kernax.parameters import Declared, Parametrised, replace
 from kernax.solvers.rows import Data
 
 # The default function's pieces: about this many in all, and at most this many for a column.
@@ -21,7 +21,7 @@ _PIECES, _MOST_PER_COLUMN = 24, 8
 class Ramps(Parametrised):
     """Σ_j log(ratios[j]) · (the share of piece j that x has passed − ½)."""
 
-    ratios: Declared = positive()
+    ratios: Declared = eqx.field(converter=np.asarray, metadata={"domain": "positive"})
     pieces: Pieces
 
     closed_form: ClassVar[bool] = True

@@ -71,7 +71,7 @@ class StudentT(Noise):
         moved = _reweigh(self, solver, problem, scale, logs)
         return logs + _amplified(moved - stop_gradient(moved), fixed, logs)
 
-    def sites(self, data: Data, state: Array, dtype: Any) -> Sites:
+    def sites(self, data: Data, state: Any, dtype: Any) -> Sites:
         # A normal density of precision τ touches the t's from below where t² = (df + 1) / τ − df.
         squares = (self.df + 1) * xp.exp(-state) - self.df
         normal = (state - xp.exp(state) * squares - np.log(2 * np.pi)) / 2

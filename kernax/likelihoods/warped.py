@@ -62,12 +62,12 @@ class Warped(Layered):
         least = xp.min(xp.where(gaps > 0, gaps, high - low)) / 2
         return replace(super().adapted(data), anchors=xp.stack([low, high, least]))
 
-    def misfit(self, y: np.ndarray, about: np.ndarray | None = None) -> float:
+    def misfit(self, y: Array, about: Array | None = None) -> float:
         """−log p(y), less a constant, if g(y) is normal about g(about), or else about its mean."""
         gaps = self.targets(y) - (0 if about is None else self.targets(about))
         return float(len(y) * np.log(gaps.std() or 1) - self.log_jacobian(y).sum())
 
-    def start(self, y: np.ndarray, about: np.ndarray | None = None) -> Self:
+    def start(self, y: Array, about: Array | None = None) -> Self:
         values = itertools.product((0.1, 0.5), (-2.0, -1.1, 0.0, 1.1, 2.0), (0.1, 1.0))
         warps = (replace(self, power=np.array(p), centre=np.array(c), width=np.array(w)) for p, c, w in values)
         return min(warps, key=lambda warp: warp.misfit(y, about))

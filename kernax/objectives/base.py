@@ -98,6 +98,10 @@ class Loss(Module):
         """Whether the curvature of its expansion can be trusted to tell a minimum."""
         return False
 
+    def for_tuning(self) -> Self:
+        """The loss as `tune` minimises it."""
+        return self
+
     def started(self, state: Array | None) -> Self:
         """The loss, with its likelihood starting from this state."""
         return replace(self, start=state)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from kernax.likelihoods.laplace import observable
 from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.model import Ridge
 from kernax.objectives.base import Expansion, Loss
-from kernax.parameters import Module
+from kernax.parameters import Module, replace
 from kernax.precision import full_precision, to_numpy, widest
 from kernax.snapshots import Snapshot
 from kernax.solvers.base import HeldOut
@@ -24,6 +24,10 @@ from kernax.solvers.rows import Data
 Score = str | Callable[[Array, Array], Array]
 
 SCORES = ("squared_error", "log_density")
+
+
+# In tuning, all but this many rows must hold this share of the score.
+_FEW_ROWS, _LEAST_SHARE = 10, 0.1
 
 
 def score_field() -> Any:
@@ -93,13 +97,23 @@ class ValidationLoss(Loss):
     """The score of held-out residuals."""
 
     scorer: Scorer
+    most_weight: Array | None = eqx.field(default=None, kw_only=True)
 
     continuous_in_weights: ClassVar[bool] = True
 
     @property
     def scored(self) -> Data:
         """The rows that are scored."""
-        return self.problem.data
+        data = self.problem.data
+        return data if self.most_weight is None else data._replace(weight=xp.minimum(data.weight, self.most_weight))
+
+    def for_tuning(self) -> Self:
+        """A few rows that hold nearly all the weight would be the whole score, and any parameters can suit them."""
+        weight = np.sort((weight := np.asarray(self.problem.data.weight))[weight > 0])[::-1]
+        few = min(_FEW_ROWS, len(weight) // 10)
+        if self.job != "held_out" or weight[few:].sum() > _LEAST_SHARE * weight.sum():
+            return self
+        return replace(self, most_weight=np.array(weight[few]))
 
     @property
     def expands(self) -> bool:

@@ -52,7 +52,7 @@ def expand_at_sites(
     root, inverse = safe_sqrt(weight), Inverse(tiles_of(whole, system.size), lambda R: dot(R.T, dot(whole, R)))
     cotangent, slack = solved.cotangent(inverse, slopes), lam * whole.diagonal()
     d_targets = 2 * root * alpha * slopes.quadratic
-    d_log_weights, d_lam = (lam * dot(alpha**2, slopes.quadratic) - slopes.logdet * slack) * active, 0.0
+    d_log_weights, d_lam = (lam * dot(alpha**2, slopes.quadratic) - slopes.logdet * slack) * active, xp.zeros(())
 
     smoother = partial(smooth, problem, partial(dot, whole), inputs.H, solved.fitted.solved_basis)
     leverage = ((1 - slack) * active).astype(problem.dtype)

@@ -17,6 +17,15 @@ class Decoder:
 
     def __init__(self, arrays: dict[str, np.ndarray], custom: dict[str, Any]):
         self.arrays, self.custom = arrays, custom
+        self.probes: list[tuple[Any, np.ndarray]] = []
+
+    def code_is_unchanged(self) -> bool:
+        """Whether the user's code in each fit gives what it gave when the fit was saved."""
+        pairs = ((fit._probe(), saved) for fit, saved in self.probes)
+        return all(
+            np.allclose(now, saved, rtol=1e-4, atol=1e-6 * np.abs(np.nan_to_num(saved)).max(), equal_nan=True)
+            for now, saved in pairs
+        )
 
     def decode(self, node: Any) -> Any:
         """The object that a node describes."""
@@ -48,7 +57,10 @@ class Decoder:
             case {"custom": str(name)}:
                 return self.custom[name]
             case {"class": str(name), "fields": dict(fields)}:
-                return self._record(class_named(name), fields, RECORDS[name])
+                built = self._record(class_named(name), fields, RECORDS[name])
+                if "probe" in node:
+                    self.probes.append((built, self.decode(node["probe"])))
+                return built
             case {"class": {"custom": str(name)}, "fields": dict(fields)}:
                 if not isinstance(self.custom[name], type):
                     raise ValueError(f"{name!r} is a class in the file, but not in custom=")

@@ -115,7 +115,7 @@ class Encoder:
         return {
             "class": name or {"custom": self._name(cls)},
             "fields": {field: self.encode(item, f"{path}.{field}") for field, item in fields.items()},
-        }
+        } | ({} if (probe := getattr(value, "_probe", lambda: None)()) is None else {"probe": self.encode(probe, path)})
 
     def _opaque(self, value: Any, path: str) -> str:
         """The name of something that is not saved, and that `load` must be given."""

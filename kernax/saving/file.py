@@ -76,9 +76,16 @@ def load(path: str | os.PathLike, custom: Any = None) -> Any:
         tree = json.loads(arrays["tree"].tobytes())
         if not (missing := [name for name in tree["custom"] if name not in supplied.custom]):
             root = version_1.upgrade(tree["root"], arrays) if version == "1" else tree["root"]
-            return Decoder(arrays, supplied.custom).decode(root)
+            loaded = (decoder := Decoder(arrays, supplied.custom)).decode(root)
+            if decoder.code_is_unchanged():
+                return loaded
     except _MALFORMED as error:
         raise FileFormatError(f"{path} cannot be loaded: {error} ({type(error).__name__}).") from error
+    if not missing:
+        raise ValueError(
+            f"{path} holds a fit that was made with other code than what custom= gives for {tree['custom']}, or with "
+            "other values in it. Pass the same functions and classes."
+        )
     raise ValueError(
         f"{path} uses code that is not part of kernax: {missing}. Pass those classes and functions, or a network "
         "made of them, as load(path, custom=[...]) or custom={name: ...}."

@@ -52,9 +52,10 @@ class Local:
         self.space = Space.of(model, [*frozen, *idle_parameters(model, data)], {}, priors, False, declared_only=True)
         self.evaluator = Evaluator(self.space, objective.bind(model, data, data.y.shape[1:]), lambda: None)
         self.point = self.evaluator(self.space.vector(model))
-        identity = np.eye(len(self.point.vector))
-        usable = self.point.curvature is not None and np.isfinite(self.point.value)
-        self.covariance = np.linalg.inv(self.point.curvature + _LEAST_CURVATURE * identity) if usable else 0 * identity
+        identity, curvature = np.eye(len(self.point.vector)), self.point.curvature
+        self.covariance = 0 * identity
+        if curvature is not None and np.isfinite(self.point.value):
+            self.covariance = np.linalg.inv(curvature + _LEAST_CURVATURE * identity)
 
     @property
     def log_evidence(self) -> float:
@@ -78,9 +79,9 @@ class Local:
 def leave_out(model: Ridge, data: Data, groups: np.ndarray | None, tuned: Local | None) -> LeftOut:
     """Each row, or each group of rows, as the others predict it. It is not finite if the system is singular.
 
-    log p(y) = log p(the others) + log p(yᵢ | the others). So had row i been left out of tuning too, the parameters would
-    lie one Newton step away, which turns its residual r into r / (1 − JᵢH⁻¹Jᵢᵀ), for the slopes J of standardised
-    residuals and the curvature H at the `tuned` optimum.
+    log p(y) = log p(the others) + log p(yᵢ | the others). So had row i been left out of tuning too, the parameters
+    would lie one Newton step away, which turns its residual r into r / (1 − JᵢH⁻¹Jᵢᵀ), for the slopes J of the
+    standardised residuals and the curvature H at the `tuned` optimum.
     """
     loss = (LeaveOneOut() if groups is None else KFold(groups=groups)).bind(model, data, data.y.shape[1:])
     start = None if tuned is None or not loss.problem.on_host else tuned.evaluator.loss.start

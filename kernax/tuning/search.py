@@ -72,7 +72,7 @@ class Search:
         # An iterative solver's model is Cholesky's, whose losses are exact.
         solver = solver or model.solver
         loss = objective.bind(replace(model, solver=Cholesky() if solver.iterates else solver), data, output_shape)
-        return Evaluator(self.space, loss, self.record.tick, curved=self.newton)
+        return Evaluator(self.space, loss.for_tuning(), self.record.tick, curved=self.newton)
 
     def run(
         self, objective: Objective, name: str, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None

@@ -50,8 +50,8 @@ class Guesser:
         data = Data(*(np.asarray(array[:_GUESS_ROWS], float) for array in data))
         if not model.likelihood.is_plain:
             model = space.model(space.vector(replace(model, likelihood=model.likelihood.start(data.y))))
-        self.model, (X, y, weight) = model, model.working(data)
-        y = model.likelihood.core.guess(y)
+        self.model, (X, targets, weight) = model, map(np.asarray, model.working(data))
+        y = np.asarray(model.likelihood.core.guess(targets))
         self.scale = model.scale
         if model.scale.size > 1 and space.slot("scale"):
             sizes = np.mean((y - (model.mean != "zero") * y.mean(axis=0)) ** 2, axis=0)

@@ -208,7 +208,7 @@ def test_a_stated_likelihood_is_used(likelihood, kernel):
     X, f, rng = draw(60)
     model = KernelRegressor(kernel, likelihood=likelihood).fit(X, rng.poisson(np.exp(f / 2 + 3)))
     assert {type(member.fit.model.likelihood) for member in model.members_} == {type(likelihood)}
-    assert model.score(Z, np.exp(TRUTH / 2 + 3)) > 0.6 and 0.85 < model.summary().coverage
+    assert model.score(Z, np.exp(TRUTH / 2 + 3)) > 0.6 and model.summary().coverage > 0.85
 
 
 def test_draws_have_the_quantiles_and_are_correlated():

@@ -226,3 +226,12 @@ def test_float32_finds_noise_below_its_own_rounding():
     model = kx.tune(kx.Ridge(1.0 * kx.RBF(), dtype=np.float32), x, truth + noise / 100).model
     assert model.dtype == np.float32
     assert_allclose(np.sqrt(model.lam), noise.std() / 100, rtol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_heavy_row_is_not_the_whole_validation_score(seed):
+    rng = np.random.default_rng(seed)
+    x, grid = rng.uniform(-3, 3, 120), np.linspace(-2.5, 2.5, 100)
+    y, weight = np.sin(2 * x) + 0.1 * rng.normal(size=120) * (np.arange(120) > 0), np.r_[1e12, np.ones(119)]
+    model = kx.tune(kx.Ridge(1.0 * kx.RBF()), x, y, weight, objective=kx.LeaveOneOut()).model
+    assert np.std(model.fit(x, y, weight).predict(grid) - np.sin(2 * grid)) < 0.045
