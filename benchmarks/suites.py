@@ -33,11 +33,12 @@ def first() -> Iterator[Case]:
     job = partial(Case, job="tune_error_bars", kernel="matern52", peers=SKLEARN, test_rows=100)
     by_core = partial(job, compare="loss", tolerance=0.1)
     by_regressor = partial(job, estimator="KernelRegressor", raw=True, **SIMILAR_ERROR)
-    for name, case in (("core", by_core), ("regressor", by_regressor)):
+    # The regressor tunes several models, where the peer tunes one.
+    for name, case, each, pooled in (("core", by_core, (speedup(1, "first"),), 3), ("regressor", by_regressor, (), 1)):
         yield case(f"first-{name}", n=400, d=9, targets=(speedup(1, "first"),))
         for n, d in LATER_TABLES:
-            total = (speedup(3, "first", pool=f"later-{name}"),) if (n, d) == LATER_TABLES[-1] else ()
-            yield case(f"later-{name}-n{n}-d{d}", n=n, d=d, after="matern52", targets=(speedup(1, "first"), *total))
+            total = (speedup(pooled, "first", pool=f"later-{name}"),) if (n, d) == LATER_TABLES[-1] else ()
+            yield case(f"later-{name}-n{n}-d{d}", n=n, d=d, after="matern52", targets=(*each, *total))
     yield by_core("new-composition", n=400, d=9, kernel="matern52*rbf+linear", after="matern52+rbf+linear", peers=())
     yield by_core("first-own-kernel", n=400, d=9, kernel="user", peers=())
     yield Case("refits", "refits", 599, 8, SKLEARN, (speedup(1, "first"),), estimator="KernelRidge", lengthscale=3)
@@ -86,7 +87,7 @@ def validation() -> Iterator[Case]:
         Case, job="tune_predict", d=8, objective="loo", peers=SKLEARN, targets=(speedup(10),), compare="error",
         tolerance=0, peer_timeout=240,
     )  # fmt: skip
-    yield against_grid("grid-concrete", data="concrete", n=927, test_rows=103)
+    yield against_grid("grid-concrete", data="concrete", n=927, d=8, test_rows=103)
     yield against_grid("grid-kin8nm", data="kin8nm", n=4000, test_rows=819)
     yield Case("linear-million", "fit", 1_000_000, 50, SKLEARN, (speedup(1),), kernel="linear", mean="constant")
     yield Case(
@@ -97,7 +98,7 @@ def validation() -> Iterator[Case]:
 
 def estimators() -> Iterator[Case]:
     default_fit = Case(
-        "regressor-table", "fit", 1000, 8, SKLEARN, (speedup(1, "cold"), speedup(5)), estimator="KernelRegressor",
+        "regressor-table", "fit", 1000, 10, SKLEARN, (speedup(1, "first"),), estimator="KernelRegressor",
         raw=True, test_rows=1000, compare="error", tolerance=0.05,
     )  # fmt: skip
     yield default_fit

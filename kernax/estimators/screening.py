@@ -1,5 +1,7 @@
 """Deciding which columns get a lengthscale of their own."""
 
+import math
+
 import numpy as np
 from scipy.special import betainc
 
@@ -19,14 +21,14 @@ def own_lengthscales(rows: Rows, seed: int) -> np.ndarray:
     """Whether each column (d,) gets a lengthscale of its own.
 
     A lengthscale for each of very many columns fits the noise. In such a table, only the columns whose effect is
-    significant get their own, and the rest share one. If those would take over half of what the rows can afford, the
+    significant get their own, and the rest share one. If more stand out than the root of the rows, the
     signal is spread over the table, as in an image, and all share.
     """
     count, columns = rows.X.shape
-    if columns <= (affordable := int(np.clip(count // _ROWS_PER_COLUMN, _FEW_COLUMNS, MANY_COLUMNS))):
+    if columns <= np.clip(count // _ROWS_PER_COLUMN, _FEW_COLUMNS, MANY_COLUMNS):
         return np.ones(columns, bool)
     sample = rows.sample(_SCREENED_ROWS, seed)
-    return np.isin(np.arange(columns), _stand_out(sample.X, sample.y, max(affordable // 2, _FEW_COLUMNS)))
+    return np.isin(np.arange(columns), _stand_out(sample.X, sample.y, max(math.isqrt(len(sample.X)), _FEW_COLUMNS)))
 
 
 def _stand_out(X: np.ndarray, y: np.ndarray, most: int) -> list[int]:
