@@ -129,6 +129,8 @@ class Ridge(Parametrised):
         if (lam := concrete(self.lam)) is not None and lam == 0:
             raise ValueError(f"lam must be positive under the likelihood {type(self.likelihood).__name__}.")
         data = to_numpy(data._replace(y=data.y.astype(widest())))
+        if concrete(data.weight) is not None and concrete(data.y) is not None:
+            data = data._replace(y=np.where(data.weight[:, None] > 0, data.y, data.y[data.weight.argmax()]))
         likelihood = model.likelihood.adapted(data)
         y = likelihood.checked(data.y)
         shape = output_shape if y.shape == data.y.shape else y.shape[1:]
@@ -144,7 +146,8 @@ class Ridge(Parametrised):
     def latent(self, X: Array, weight: Array, mean: Array, variance: Array) -> Latent:
         """f and the noise at rows of this weight (m,), from f's mean (m, t) and its variance (m,) at scale 1."""
         scale, noise = self.latent_scale * xp.ones_like(mean), self.lam / self.likelihood.weights(X, weight)
-        return Latent(mean.astype(scale.dtype), variance[:, None] * scale, noise[:, None] * scale)
+        variance = xp.minimum(variance[:, None] * scale, self.likelihood.most_variance)
+        return Latent(mean.astype(scale.dtype), variance, noise[:, None] * scale)
 
     def working(self, data: Data) -> Data:
         """The observed rows as the likelihood's core sees them."""
@@ -187,7 +190,7 @@ class Ridge(Parametrised):
         posed = solver.lay_out(problem, core.job)
         with engine(posed.on_host):
             state = core.settle(solver, posed, self.scale, None, for_evidence=False)[: len(problem.data.X)]
-            if not transforming() and not np.isfinite(state).all():
+            if not transforming() and not xp.isfinite(state).all():
                 raise SolverError(
                     f"No fit was found under {type(core).__name__}: its log density or the kernel is not finite, or "
                     f"the kernel is too large beside lam={self.lam}. Raise lam, or use float64."
@@ -269,9 +272,7 @@ class Fit(Module):
 
     def _predictive(self, function: Callable, Z: Any, sample_weight: Any, *rows: Array) -> Array:
         """function(f and the noise at Z, *rows), for a few rows at a time, since each has many nodes."""
-        latent = self._latent_at(Z, sample_weight)
-        with np.errstate(all="ignore"):
-            return by_chunks(function, self.model.likelihood.chunk_rows(), latent, *rows)
+        return by_chunks(function, self.model.likelihood.chunk_rows(), self._latent_at(Z, sample_weight), *rows)
 
     @entry_point
     def _latent_at(self, Z: Any, sample_weight: Any) -> Latent:

@@ -263,6 +263,20 @@ def test_tune_recovers_each_likelihoods_parameters():
     assert tuned(kx.StudentT(7.0), x, y, frozen="likelihood").likelihood.df == 7
 
 
+def test_data_that_leave_f_free_to_one_side_still_give_firm_predictions():
+    x = np.linspace(0, 6, 60)
+    assert_allclose(
+        tuned(kx.Bernoulli(), x, np.sin(x) > 0).fit(x, np.sin(x) > 0).predict([1.5, 4.7]), [1, 0], atol=0.02
+    )
+    for likelihood in (kx.Bernoulli(), kx.Poisson()):
+        assert kx.Ridge(kx.RBF(), mean="constant", likelihood=likelihood).fit(x, 0 * x).predict([3.0]) < 0.02
+
+
+def test_a_row_of_weight_zero_may_hold_anything():
+    model, y = kx.Ridge(KERNEL, likelihood=kx.Categorical()), CASES["Categorical"][1]
+    assert_allclose(model.fit(X, np.r_[-5, y[1:]], WEIGHT).predict(Z), model.fit(X[1:], y[1:], WEIGHT[1:]).predict(Z))
+
+
 def test_a_fit_is_saved_whole(tmp_path):
     fits = [case(name)[0].fit(X, CASES[name][1]) for name in CASES if name != "own, not concave"]
     kx.save(fits, tmp_path / "fits")

@@ -27,7 +27,7 @@ from tests import problems
         (lambda: kx.RBF() ** 0, "positive integer"),
         (lambda: kx.RBF() ** 0.5, "positive integer"),
         (lambda: kx.RBF().on([]), "columns"),
-        (lambda: kx.RBF().on(["age"]), "columns"),
+        (lambda: kx.RBF().on([0.5]), "columns"),
         (lambda: kx.RBF().after(3), "callable"),
         (lambda: problems.Cauchy(-1), "Cauchy: width"),
         (lambda: kx.Ridge(kx.RBF(), lam=-0.1), "lam"),

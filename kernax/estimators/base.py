@@ -24,7 +24,7 @@ from kernax.parameters import replace
 from kernax.precision import entry_point
 from kernax.progress import show_progress
 from kernax.solvers import Auto, Solver, planner
-from kernax.tuning import TuneResult, TuningInterrupted
+from kernax.tuning import TuneResult
 from kernax.tuning.local import LeftOut, leave_out
 
 # Rows kept for held-out checks.
@@ -140,9 +140,10 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.sample_ = job.rows.sample(SAMPLE_ROWS, self.seed_)
         try:
             chosen = self._choose(job)
-        except TuningInterrupted:
+        except KeyboardInterrupt:
             # The sample takes no longer to fit than one more evaluation.
-            self._finish([Chosen(job.best_so_far())], self.sample_)
+            if job.trials.current is not None:
+                self._finish([Chosen(job.best_so_far())], self.sample_)
             raise
         self._finish(chosen, job.rows)
 

@@ -95,7 +95,7 @@ class Bent(Mapped):
             bends.append((slope, [factors(side, 2 * amplitude * shape.column_lengthscales() ** -2) for side in (0, 1)]))
 
         def sums(weights: Array, v: Array, mirrored: bool) -> Any:
-            total, both = 0.0, slice(-1 - len(i), -1)
+            total, both = np.zeros((len(weights), len(i))), slice(-1 - len(i), -1)
             for slope, sides in bends:
                 own, other = sides[mirrored], dot(weights * (slope.T if mirrored else slope) * v, sides[not mirrored])
                 total += (

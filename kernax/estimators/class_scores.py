@@ -8,29 +8,10 @@ from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.model import Ridge
 from kernax.tuning.local import LeftOut
 
-# Rows fill a grid if its columns have at most so many values, and there are at most so many cells for each row.
-_GRID_VALUES, _CELLS_PER_ROW = 20, 8
-
-# Copies never disagree, so this share of the repeated rows that do shows that they are not copies.
-_DISAGREEING = 0.05
-
 
 def per_class(outputs: np.ndarray, classes: int) -> np.ndarray:
     """(m, k), where two classes have the second's alone."""
     return np.hstack([1 - outputs, outputs]) if classes == 2 else outputs
-
-
-def repeats_are_observations(rows: Rows) -> bool:
-    """Whether rows with the same x met by chance, and are not copies that would make noise look predictable."""
-    mixed = np.count_nonzero(np.any((rows.y > 1e-12) & (rows.y < 1 - 1e-12), axis=1))
-    if mixed > _DISAGREEING * np.count_nonzero(rows.weight > rows.weight.min()):
-        return True
-    cells = 1
-    for column in rows.X.T:
-        cells *= (values := len(np.unique(column)))
-        if values > _GRID_VALUES or cells > _CELLS_PER_ROW * len(rows.X):
-            return False
-    return True
 
 
 def scores(likelihood: Likelihood, latent: Latent, classes: int) -> np.ndarray:

@@ -13,10 +13,10 @@ from kernax.checks import as_numbers, as_weights, require_at_most
 from kernax.device import require_memory
 from kernax.estimators import diagnosis, stacking
 from kernax.estimators.base import SAMPLE_ROWS, TunedEstimator
-from kernax.estimators.class_scores import held_out_scores, per_class, repeats_are_observations, scores
+from kernax.estimators.class_scores import held_out_scores, per_class, scores
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.member import Member
-from kernax.estimators.rows import Rows, merge_repeats, moments
+from kernax.estimators.rows import Rows, merge_repeats, moments, repeats_are_observations
 from kernax.estimators.softmax import Softmax, fit_softmax
 from kernax.estimators.summary import Summary
 from kernax.estimators.table import is_missing
@@ -96,7 +96,10 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         table = self._without_row_index(table, codes)
         # Leaving out one class's rows at an x while another's stay would make every such x look unpredictable.
         rows = merge_repeats(table, self._indicators(codes), weight, group_codes(groups, len(table)), same_y=False)
-        self.counts_repeats_ = repeats_are_observations(rows)
+        mixed = np.any((rows.y > 1e-12) & (rows.y < 1 - 1e-12), axis=1).sum()
+        self.counts_repeats_ = repeats_are_observations(
+            rows.X, int(mixed), int(np.sum(rows.weight > rows.weight.min()))
+        )
         one = min(float(weight[weight > 0].mean()), 1.0) if self.counts_repeats_ else float(rows.weight.mean())
         # Probabilities need no error bars.
         self._fit(rows, codes, one, ("scale",))

@@ -9,6 +9,7 @@ from scipy.special import ndtri, xlogy
 from kernax.estimators.forecast import Forecast
 from kernax.estimators.member import Member
 from kernax.estimators.outcome import Outcome
+from kernax.estimators.predictor import Predictor
 from kernax.estimators.relevance import lengthscales, relevance
 from kernax.estimators.rows import Rows, moments
 from kernax.estimators.stacking import tempered
@@ -32,9 +33,10 @@ _OF_TOP, _OF_ERROR, _NEGLIGIBLE = 0.1, 0.25, 0.002
 _SHOWN_OUTPUTS, _NOISE_ROWS = 6, 512
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def of_regressor(estimator: Any) -> Summary:
     """The summary of a `KernelRegressor`."""
-    sample, outcome, held = estimator.sample_, estimator.outcome_, estimator._held_out()
+    sample, outcome, held = estimator.sample_, estimator.outcome_, (predictor := Predictor(estimator)).held_out()
     figures = {"noise": _noise(estimator)}
     facts, trouble, relative_error = [("noise", f"{_listed(figures['noise'])} (standard deviation)")], [], 0.0
     if words := _range_words(outcome):
@@ -48,7 +50,7 @@ def of_regressor(estimator: Any) -> Summary:
         error, baseline = (
             outcome.unit * np.sqrt(sample.mean((e / outcome.unit) ** 2)) for e in (residuals, _from_mean(sample))
         )
-        low, high = estimator._quantiles(forecasts, ndtri([[[0.025]], [[0.975]]]) * (1 + 1e-9), True)
+        low, high = predictor.quantiles(forecasts, ndtri([[[0.025]], [[0.975]]]) * (1 + 1e-9), True)
         covered = (low <= sample.y) & (sample.y <= high)
         z = residuals / sum(share * forecast.deviation() for share, forecast in forecasts)
         figures |= {"error": error, "baseline_error": baseline, "coverage": covered.mean(axis=0)}
@@ -97,7 +99,9 @@ def _noise(estimator: Any) -> np.ndarray:
     X, total = estimator.sample_.sample(_NOISE_ROWS, estimator.seed_).X, 0.0
     for member in (members := [member for member in estimator.members_ if member.share]):
         latent, unit = member.typical_latent(X, 0.0), estimator.outcome_.unit
-        forecast = Forecast(member.fit.model.likelihood, latent, estimator.outcome_, estimator._calibration(member))
+        forecast = Forecast(
+            member.fit.model.likelihood, latent, estimator.outcome_, Predictor(estimator).calibration(member)
+        )
         total += member.share * unit * np.sqrt(np.mean((forecast.deviation() / unit) ** 2, axis=0))
     return np.asarray(total) / sum(member.share for member in members)
 
@@ -132,6 +136,7 @@ def _regression_trouble(
         yield "The errors are far from normal with one noise level, so intervals hold on average but not at every row."
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def of_classifier(estimator: Any, log_p: np.ndarray, counts: np.ndarray) -> Summary:
     """The summary of a `KernelClassifier`, from held-out log probabilities and true classes' weights, both (h, k)."""
     facts = [("classes", f"{len(estimator.classes_):,}")]

@@ -72,5 +72,5 @@ class Forecast(NamedTuple):
         if noise and self.scatter is None:
             variance = by_chunks(lambda part: likelihood.moments(part)[1], likelihood.chunk_rows(), self.latent)
             return np.minimum(unit * np.sqrt(variance), np.ptp(self._limits()) / 2)
-        values = np.clip(self.quantiles(SCORES[:, None, None], noise), *self.outcome.reach)
-        return np.sqrt(np.sum(_MASSES * (values - np.sum(_MASSES * values, axis=0)) ** 2, axis=0))
+        values = np.clip(self.quantiles(SCORES[:, None, None], noise), *self.outcome.reach) / self.outcome.unit
+        return self.outcome.unit * np.sqrt(np.sum(_MASSES * (values - np.sum(_MASSES * values, axis=0)) ** 2, axis=0))

@@ -23,6 +23,11 @@ def held_latent(model: Ridge, X: np.ndarray, weight: np.ndarray, left_out: LeftO
     return model.latent(X, weight, left_out.mean, left_out.variance)
 
 
+def typical_held_latent(model: Ridge, X: np.ndarray, left_out: LeftOut) -> Latent:
+    """The same at weight 1 and the median variance, from which expected values are taken."""
+    return model.latent(X, np.ones(len(X)), left_out.mean, np.full(len(X), np.median(left_out.variance)))
+
+
 @dataclass
 class Member:
     """A fit to the estimator's inputs, after their `bend` if there is one.

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     Attributes:
         low, high: The natural range.
         whole: Whether y holds counts.
-        reach: The range past which an exponential link is not followed.
+        reach: The range past which a link that the estimator chose is not followed.
     """
 
     centre: np.ndarray
@@ -38,20 +38,21 @@ class Outcome(NamedTuple):
     def of(rows: Rows) -> "Outcome":
         """With units in which y has mean 0 and spread 1, and no range."""
         centre, spread = moments(rows.y, rows.weight)
-        least, most = float(rows.y.min()), float(rows.y.max())
-        unit = np.where(spread > 0, spread, np.abs(centre) + (centre == 0))
-        return Outcome(centre, unit, reach=(least - (most - least) / 2, most + (most - least) / 2))
+        return Outcome(centre, np.where(spread > 0, spread, np.abs(centre) + (centre == 0)))
 
     def with_range(self, y: np.ndarray) -> "Outcome":
         """With the range that these values (n,) suggest: one sign, a share, or an extreme on which many sit."""
-        if len(y) < _FEWEST_ROWS or (least := float(y.min())) == (most := float(y.max())):
+        least, most = float(y.min()), float(y.max())
+        if len(y) < _FEWEST_ROWS or least == most:
             return self
         piled = max(_PILED_SHARE * len(y), _PILED_ROWS)
         low = least if np.sum(y == least) >= piled else 0.0 if least >= 0 else -np.inf
         high = most if np.sum(y == most) >= piled else 0.0 if most <= 0 else np.inf
         high = min(high, 1.0) if least >= 0 and 0.5 < most <= 1 else high
         whole = least >= 0 and np.all(y == np.round(y)) and np.quantile(y, 0.1) <= _SMALL_COUNT
-        return self._replace(low=low, high=high, whole=bool(whole))
+        return self._replace(
+            low=low, high=high, whole=bool(whole), reach=(1.5 * least - most / 2, 1.5 * most - least / 2)
+        )
 
     def encode(self, y: np.ndarray, likelihood: Likelihood) -> np.ndarray:
         """y as this likelihood sees it."""
@@ -65,8 +66,7 @@ class Outcome(NamedTuple):
         """The expected y (m, t), in its own units."""
         if likelihood.predicts_latent:
             return self.clip(self.decode(np.asarray(latent.mean), likelihood))
-        with np.errstate(all="ignore"):
-            means = by_chunks(lambda part: likelihood.moments(part)[0], likelihood.chunk_rows(), latent)
+        means = by_chunks(lambda part: likelihood.moments(part)[0], likelihood.chunk_rows(), latent)
         return self.clip(np.clip(self.decode(np.asarray(means), likelihood), *self.reach))
 
     def clip(self, y: np.ndarray) -> np.ndarray:

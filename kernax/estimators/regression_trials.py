@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from kernax.estimators import stacking
 from kernax.estimators.default_kernel import Design, Designer
-from kernax.estimators.member import bent, held_latent
+from kernax.estimators.member import bent, held_latent, typical_held_latent
 from kernax.estimators.outcome import Outcome
 from kernax.estimators.trials import Candidate, Trials
 from kernax.kernels.pieces import Pieces
@@ -17,13 +17,15 @@ from kernax.likelihoods.heteroscedastic import Ramps
 from kernax.parameters import replace
 from kernax.solvers.rows import Data
 from kernax.tuning import LogNormal
-from kernax.tuning.local import LeftOut
 
 # The nats that a warp of y must gain, and that it must promise for each row before it is tried.
 _WORTHWHILE, _PROMISED_PER_ROW = 4.0, 0.02
 
 # An error calls for heavy tails at so many robust standard deviations: of the errors, of them after a warp, and of y.
 _WILD = 6.0, 3.5, 1.5
+
+# No flattery takes a squared error down to this share of y's variance.
+_SURE_GAIN = 0.6
 
 # Integrating out a constant model's noise costs half the logarithm of the rows, and log(σ / √2) for its prior.
 _NOISE_OCCAM = np.log(4 / 2**0.5)
@@ -39,11 +41,6 @@ _ROWS_TO_BEND = 250
 _BENDING: dict[str, Any] = {"tol": 2.0, "max_steps": 20}
 
 
-def typical_variance(left_out: LeftOut) -> float:
-    """The variance of f that stands for every row's in an expected y."""
-    return float(np.median(left_out.variance))
-
-
 class RegressionTrials:
     """The search for one output y (n, 1), in its own units, at the rows of `trials`."""
 
@@ -54,12 +51,10 @@ class RegressionTrials:
         self.flags = sorted(flags[np.argsort(-self.X[:, flags].sum(axis=0), kind="stable")[:_MOST_FLAGS]].tolist())
 
     def errors(self, candidate: Candidate) -> np.ndarray:
-        """Its held-out errors (n,), in the units of y."""
-        model, left_out = candidate.model, candidate.left_out
-        assert left_out is not None
-        left_out = left_out._replace(variance=np.full(len(self.y), typical_variance(left_out)))
-        latent = held_latent(model, bent(candidate.design.bend, self.X), np.ones(len(self.y)), left_out)
-        return (self.outcome.expected(model.likelihood, latent) - self.y)[:, 0]
+        """Its held-out errors (n,), in spreads of y."""
+        assert candidate.left_out is not None
+        latent = typical_held_latent(candidate.model, bent(candidate.design.bend, self.X), candidate.left_out)
+        return ((self.outcome.expected(candidate.model.likelihood, latent) - self.y) / self.outcome.unit)[:, 0]
 
     def best(self, *candidates: Candidate | None) -> Candidate | None:
         """The one with the least error."""
@@ -70,7 +65,14 @@ class RegressionTrials:
 
     def chance_of_signal(self) -> float:
         """The probability, at even odds, that some candidate is right and not the same noise about a constant."""
-        factors = [np.inf] * ("lam" in self.trials.frozen)
+        lead = self.best(*self.trials.found)
+        if (
+            lead is None
+            or "lam" in self.trials.frozen
+            or np.mean(self.errors(lead) ** 2) < _SURE_GAIN * self.targets.var()
+        ):
+            return 1.0
+        factors = []
         for candidate in filter(lambda candidate: candidate.model.likelihood.has_noise, self.trials.found):
             model, data = self.trials.observed(candidate)
             if model.likelihood.core.is_conjugate:
@@ -80,7 +82,7 @@ class RegressionTrials:
                 factors.append(candidate.log_evidence + loss + _NOISE_OCCAM + np.log(len(weight)) / 2)
             else:
                 # Heavy tails are tried only once the others' errors stand out from y's own spread.
-                factors.append(np.inf if self.best(*self.trials.found) is candidate else -np.inf)
+                factors.append(np.inf if lead is candidate else -np.inf)
         chance = float(expit(max(factors, default=np.inf)))
         return 1.0 if chance > 0.99 else max(chance, 0.01)
 
@@ -102,15 +104,14 @@ class RegressionTrials:
         pieces = Pieces(
             np.append([0.0] * count, more.low), np.append([1.0] * count, more.high), (*self.flags, *more.columns)
         )
-        sigma = np.append([2.5] * count, [1.5 / max(len(set(more.columns)), 1) ** 0.5] * len(more.columns))
+        sigma = np.append([2.5] * count, [] if ramps is None else [ramps.typical_step()] * len(more.columns))
         return Heteroscedastic(Ramps(np.ones(len(sigma)), pieces), base), {"*.ratios": LogNormal(1.0, sigma)}
 
     def with_likelihood(self, likelihood: Likelihood, lam: float | None = None) -> Candidate | None:
         """Try each kernel under one likelihood, with this λ if it is known. Returns the best of the flexible ones."""
 
         def start(make: Callable[[float], Design]) -> Candidate:
-            candidate = self._start(make, likelihood)
-            return candidate if lam is None else candidate._replace(model=replace(candidate.model, lam=np.array(lam)))
+            return self._start(make, likelihood).with_lam(lam)
 
         free = self.trials.run(start(self.designer.free), starts=None)
         for make in (self.designer.shrunk, self.designer.additive):
@@ -141,7 +142,7 @@ class RegressionTrials:
                 return free
         flexible, lead = self._bend(free), self.best(shrunk, free)
         # Errors at the level of rounding have no shape.
-        if lead is not None and self.errors(lead).std() > 1e-4 * self.y.std():
+        if lead is not None and self.errors(lead).std() > 1e-4:
             likeliest = max(self.trials.found, key=lambda candidate: candidate.log_evidence)
             self._vary_noise(lead)
             if self._has_wild_rows(lead):
@@ -206,6 +207,6 @@ class RegressionTrials:
     def _has_wild_rows(self, lead: Candidate) -> bool:
         """Whether some error is large beside y's spread, and beside the other errors with or without a warp."""
         sizes = [np.abs(self._standardised(candidate)) for candidate in (self.trials.found[0], lead)]
-        typical = [np.median(size) / 0.6745 for size in (*sizes, np.abs(self.y - np.median(self.y)))]
+        typical = [np.median(size) / 0.6745 for size in (*sizes, np.abs(self.targets - np.median(self.targets)))]
         largest = sizes[0].max(), sizes[1].max(), np.abs(self.errors(lead)).max()
         return bool(np.all(largest > np.multiply(_WILD, typical)))

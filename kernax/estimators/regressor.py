@@ -12,18 +12,17 @@ from sklearn.utils import check_random_state
 from kernax.checks import as_levels, as_numbers, as_weights
 from kernax.estimators import diagnosis, stacking
 from kernax.estimators.base import TunedEstimator
-from kernax.estimators.forecast import Forecast
 from kernax.estimators.job import Chosen, Job
-from kernax.estimators.member import Member, bent, held_latent
 from kernax.estimators.outcome import Outcome
-from kernax.estimators.regression_trials import RegressionTrials, typical_variance
-from kernax.estimators.rows import merge_repeats, moments
-from kernax.estimators.scatter import Scatter, fitted_scatter, normal_scatter
+from kernax.estimators.predictor import Predictor
+from kernax.estimators.regression_trials import RegressionTrials
+from kernax.estimators.rows import merge_copies, moments
+from kernax.estimators.scatter import Scatter
 from kernax.estimators.summary import Summary
 from kernax.estimators.trials import Candidate
 from kernax.estimators.validation import group_codes, numeric_targets, require_fitted
 from kernax.kernels import Kernel
-from kernax.likelihoods import Gaussian, Likelihood
+from kernax.likelihoods import Categorical, Gaussian, Likelihood
 from kernax.linalg.sampling import require_room_for_draws
 from kernax.objectives import KFold, LeaveOneOut, MarginalLikelihood, Objective
 from kernax.parameters import parameters, replace
@@ -35,8 +34,8 @@ _ROWS_TO_CHOOSE = 20
 # The levels at whose quantiles the members are compared.
 _COMPARED = np.array([0.04, 0.25, 0.5, 0.75, 0.96])[:, None, None]
 
-# Rows at which the cost of a blank is measured, and rows whose quantiles are found at a time.
-_BLANK_ROWS, _FORECAST_ROWS = 256, 4096
+# Rows whose quantiles are found at a time.
+_FORECAST_ROWS = 4096
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
@@ -92,7 +91,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         Args:
             sample_weight: A row's noise variance is inversely proportional to its weight.
             groups: (n,) labels of rows that belong together, such as one patient's. Errors are then for new groups.
-            y_error: The known standard deviation of each y: a number or (n,). The noise is then not tuned.
+            y_error: The known standard deviation of each y: a number or (n,). The noise is then not tuned: its variance
+                is y_error² / sample_weight.
         """
         table = self._read_training_table(X, y=y, sample_weight=sample_weight, groups=groups, y_error=y_error)
         y = numeric_targets(self, y, len(table))
@@ -101,11 +101,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
                 f'likelihood must be "auto" or a likelihood such as kernax.Poisson(), got {self.likelihood!r}.'
             )
         targets, weight = y.reshape(len(y), -1), np.asarray(as_weights(sample_weight, len(y)), float)
-        if isinstance(self.likelihood, Likelihood) and self.likelihood.checked(targets).shape != targets.shape:
+        if isinstance(self.likelihood, Categorical):
             raise ValueError("likelihood: for classes, use KernelClassifier.")
+        if isinstance(self.likelihood, Likelihood):
+            self.likelihood.checked(np.where(weight[:, None] > 0, targets, targets[weight.argmax()]))
         weight = weight if y_error is None else weight / self._checked_errors(y_error, targets) ** 2
         table = self._without_row_index(table, targets[:, 0])
-        rows = merge_repeats(table, targets, weight, group_codes(groups, len(y)))
+        rows = merge_copies(table, targets, weight, group_codes(groups, len(y)))
         self.output_shape_, self.outcome_, self.known_errors_ = y.shape[1:], self._outcome(rows), y_error is not None
         # An output that varies by rounding alone is constant.
         rows = rows._replace(y=np.where(moments(rows.y)[1] > 0, rows.y, rows.y[:1]))
@@ -149,8 +151,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         lam = float(1 / self.mean_weight_ / self.outcome_.unit[0] ** 2) if self.known_errors_ else None
         units = len(rows.X if rows.groups is None else np.unique(rows.groups))
         if len(job.y) > 1 and likelihood.has_noise and not np.ptp(job.rows.y, axis=0).any():
-            certain = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2))
-            return [Chosen(self._tune_one(job, likelihood, lam), calibration=certain)]
+            # A constant has no error, unless one was stated.
+            scatter = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2 if lam is None else 1.0))
+            return [Chosen(self._tune_one(job, likelihood, lam), calibration=scatter)]
         if job.is_steered or rows.y.shape[1] > 1 or min(len(rows.X), 4 * units) < _ROWS_TO_CHOOSE or not np.ptp(rows.y):
             return [Chosen(self._tune_one(job, likelihood, lam))]
         search = RegressionTrials(job.trials, job.designer, self.outcome_, rows.y)
@@ -162,22 +165,23 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             return [Chosen(self._tune_one(job, likelihood, lam))]
         if job.is_large:
             return [Chosen(job.tune_on_all(flexible))]
-        errors = np.column_stack([search.errors(candidate) for candidate in job.trials.found])
-        weight = stacking.tempered(errors, rows.weight)
-        shares = stacking.by_squared_error(errors, weight) * (signal := search.chance_of_signal())
-        mean, scatters, losses = signal * rows.y + (errors @ shares)[:, None] + self._rest(signal), [], []
-        for candidate in job.trials.found:
-            forecast = self._held_forecast(candidate.model, candidate.design.bend, candidate.left_out).about(mean)
-            scatters.append(self._scatter(forecast, is_whole=True))
-            gaps = rows.y - forecast._replace(scatter=scatters[-1]).quantiles(ndtri(_COMPARED))
+        return self._weighed(search)
+
+    def _weighed(self, search: RegressionTrials) -> list[Chosen]:
+        """The candidates that earn a share in the expected y, or in the quantiles."""
+        found, y, predictor = search.trials.found, search.y, Predictor(self)
+        errors, signal = np.column_stack([search.errors(each) for each in found]), search.chance_of_signal()
+        weight = stacking.tempered(errors, search.weight)
+        shares = stacking.by_squared_error(errors, weight) * signal
+        mean = signal * y + (errors @ shares)[:, None] * self.outcome_.unit + (1 - signal) * self.outcome_.centre
+        scatters, losses = [], []
+        for each in found:
+            forecast = predictor.held_forecast(each.model, each.design.bend, each.left_out).about(mean)
+            scatters.append(predictor.scatter(forecast, is_whole=True))
+            gaps = (y - forecast._replace(scatter=scatters[-1]).quantiles(ndtri(_COMPARED))) / self.outcome_.unit
             losses.append(np.sum(gaps * (_COMPARED - (gaps < 0)), axis=(0, 2)))
-        chosen = map(
-            Chosen,
-            job.trials.found,
-            shares.tolist(),
-            stacking.by_loss(np.transpose(losses), weight, shares > 0).tolist(),
-            scatters,
-        )
+        interval_shares = stacking.by_loss(np.transpose(losses), weight, shares > 0)
+        chosen = map(Chosen, found, shares.tolist(), interval_shares.tolist(), scatters)
         return [each for each in chosen if each.share or each.interval_share]
 
     def _tune_one(self, job: Job, likelihood: Likelihood, lam: float | None) -> Candidate:
@@ -187,9 +191,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             np.asarray(likelihood.core.guess(self._model_targets(job.rows.y, likelihood))), job.rows.weight
         )[1]
         variance = float(np.mean(spread**2)) or 1.0
-        start = Candidate.of(job.design(variance), likelihood, y, variance)
+        start = Candidate.of(job.design(variance), likelihood, y, variance).with_lam(lam)
         start = start._replace(priors=start.priors if self.kernel is None else {})
-        start = start if lam is None else start._replace(model=replace(start.model, lam=np.array(lam)))
         if not np.ptp(job.rows.y, axis=0).any():
             return start
         if self.kernel is None or self.objective is not None or not likelihood.is_plain:
@@ -206,100 +209,27 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
                 return job.tune_as_told(tuned, LeaveOneOut(), starts=0)
         return tuned
 
-    def _held_forecast(self, model: Any, bend: Any, left_out: Any) -> Forecast:
-        latent = held_latent(model, bent(bend, self.sample_.X), self.sample_.weight, left_out)
-        return Forecast(model.likelihood, latent, self.outcome_)
-
-    def _scatter(self, held: Forecast, is_whole: bool) -> Scatter | None:
-        """None where the likelihood is taken at its word: it has no noise, or it is the user's choice of shape."""
-        if not held.likelihood.has_noise or not (self.likelihood == "auto" or held.likelihood.core.is_conjugate):
-            return None
-        z = held.errors(self.sample_.y)
-        if self.likelihood == "auto" and z.shape[1] == 1:
-            return fitted_scatter(
-                z,
-                np.asarray(held.latent.mean),
-                float(np.median(held.latent.variance + held.latent.noise)) ** 0.5,
-                is_whole,
-            )
-        return normal_scatter(z, is_whole)
-
-    def _calibration(self, member: Member) -> Scatter | None:
-        """Computed when first needed, unless choosing among members needed it."""
-        model = member.fit.model
-        if member.calibration is None and model.likelihood.has_noise and model.likelihood.core.is_conjugate:
-            if (left_out := self._left_out(member)) is None:
-                member.calibration = Scatter(np.ones(len(self.outcome_.unit)))
-            else:
-                held = self._held_forecast(model, member.bend, left_out)
-                member.calibration = self._scatter(held, len(self.sample_.X) == self.fitted_rows_)
-        return member.calibration
-
     def _settle(self) -> None:
         for member in getattr(self, "members_", ()):
-            self._calibration(member)
-
-    def _typical_variance(self, member: Member) -> float:
-        left_out = self._left_out(member)
-        return 0.0 if left_out is None else typical_variance(left_out)
-
-    def _rest(self, shares: float) -> np.ndarray:
-        """What the members' shares leave goes to the mean of y."""
-        return round(1 - shares, 12) * self.outcome_.centre
-
-    def _mean(self, X: np.ndarray) -> np.ndarray:
-        """The expected y (m, t) at encoded inputs."""
-        total: Any = self._rest(sum(member.share for member in self.members_))
-        for member in filter(lambda member: member.share, self.members_):
-            if (likelihood := member.fit.model.likelihood).predicts_latent:
-                total = total + member.share * self.outcome_.clip(self.outcome_.decode(member.mean(X), likelihood))
-            else:
-                total = total + member.share * self.outcome_.expected(
-                    likelihood, member.typical_latent(X, self._typical_variance(member))
-                )
-        return np.asarray(total)
+            Predictor(self).calibration(member)
 
     def _response(self, X: np.ndarray) -> np.ndarray:
-        """The same, with the outputs on one scale."""
-        return self._mean(X) / self.outcome_.unit
-
-    def _blank_variance(self, member: Member, table: np.ndarray) -> np.ndarray | float:
-        """What each row's blanks add to the variance of f, where the noise has not learnt it: the error of filling."""
-        blank = np.isnan(table.take(self.inputs_.source, axis=1))
-        if not (blank := blank & self.inputs_.unmarked(member.noise_inputs())).any():
-            return 0.0
-        known, columns = self.sample_.sample(_BLANK_ROWS, self.seed_).X, np.flatnonzero(blank.any(axis=0))
-        filled = (self.inputs_.filled(np.where(np.arange(known.shape[1]) == c, np.nan, known)) for c in columns)
-        mean = member.mean(known)
-        return blank[:, columns] @ np.array([np.mean((member.mean(X) - mean) ** 2, axis=0) for X in filled])
-
-    def _forecasts(self, table: np.ndarray, X: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, list]:
-        """The expected y, and each (share, forecast) that the quantiles average."""
-        found = []
-        for member in filter(lambda member: member.interval_share, self.members_):
-            latent = member.latent(X, weight, self._blank_variance(member, table))
-            forecast = Forecast(member.fit.model.likelihood, latent, self.outcome_, self._calibration(member))
-            found.append((member.interval_share, forecast))
-        alone = self.members_[0].share == 1 and len(self.members_) == 1 and forecast.likelihood.predicts_latent
-        mean = self.outcome_.expected(forecast.likelihood, forecast.latent) if alone else self._mean(X)
-        return mean, [(share, forecast.about(mean)) for share, forecast in found]
-
-    def _quantiles(self, forecasts: list, scores: np.ndarray, noise: bool) -> np.ndarray:
-        """The members' mean quantiles (L, m, t), at normal scores that broadcast to that."""
-        values = sum(share * forecast.quantiles(scores, noise) for share, forecast in forecasts)
-        return np.round(values) if noise and self.outcome_.whole else np.asarray(values)
+        """The expected y at encoded inputs, with the outputs on one scale."""
+        return Predictor(self).mean(X) / self.outcome_.unit
 
     def _with_band(self, table: np.ndarray, X: np.ndarray, level: float | None, noise: bool) -> tuple[np.ndarray, Any]:
         if level is None:
-            return self._mean(X), None
-        mean, forecasts = self._forecasts(table, X, np.ones(len(X)))
-        return mean, self._quantiles(forecasts, ndtri([[[(1 - level) / 2]], [[(1 + level) / 2]]]), noise)
+            return Predictor(self).mean(X), None
+        mean, forecasts = (predictor := Predictor(self)).forecasts(table, X, np.ones(len(X)))
+        return mean, predictor.quantiles(forecasts, ndtri([[[(1 - level) / 2]], [[(1 + level) / 2]]]), noise)
 
     def _held_out_coverage(self, levels: np.ndarray) -> np.ndarray | None:
         """The share of held-out rows inside their central intervals of these levels (L,)."""
-        if (held := self._held_out()) is None:
+        if (held := (predictor := Predictor(self)).held_out()) is None:
             return None
-        low, high = (self._quantiles(held[1], ndtri((1 + sign * levels) / 2)[:, None, None], True) for sign in (-1, 1))
+        low, high = (
+            predictor.quantiles(held[1], ndtri((1 + sign * levels) / 2)[:, None, None], True) for sign in (-1, 1)
+        )
         return np.mean((low <= self.sample_.y) & (self.sample_.y <= high), axis=(1, 2))
 
     def _new_weights(self, sample_weight: Any, rows: int, noise: bool) -> np.ndarray:
@@ -319,10 +249,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         """
         table = self._read(X)
         if not return_std:
-            return self._map_rows(lambda _, X: self._mean(X), table).reshape(len(table), *self.output_shape_)
+            return self._map_rows(lambda _, X: Predictor(self).mean(X), table).reshape(len(table), *self.output_shape_)
 
         def both(*rows: np.ndarray) -> np.ndarray:
-            mean, forecasts = self._forecasts(*rows)
+            mean, forecasts = Predictor(self).forecasts(*rows)
             return np.stack([mean, sum(share * forecast.deviation(noise) for share, forecast in forecasts)], axis=1)
 
         found = self._map_rows(both, table, self._new_weights(sample_weight, len(table), noise), size=_FORECAST_ROWS)
@@ -336,7 +266,11 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         table, levels = self._read(X), np.asarray(as_levels(levels), float)
 
         def quantiles(*rows: np.ndarray) -> np.ndarray:
-            return self._quantiles(self._forecasts(*rows)[1], ndtri(levels).reshape(-1, 1, 1), noise).swapaxes(0, 1)
+            return (
+                Predictor(self)
+                .quantiles(Predictor(self).forecasts(*rows)[1], ndtri(levels).reshape(-1, 1, 1), noise)
+                .swapaxes(0, 1)
+            )
 
         found = self._map_rows(
             quantiles, table, self._new_weights(sample_weight, len(table), noise), size=_FORECAST_ROWS
@@ -361,34 +295,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         """
         table, rng = self._read(X), check_random_state(random_state)
         require_room_for_draws((n_samples, *self.output_shape_), len(table))
-        inputs, lead = self.inputs_.encode(table), max(self.members_, key=lambda member: member.interval_share)
-        forecasts = self._forecasts(table, inputs, np.ones(len(table)))[1]
-        latent, own = lead.latent(inputs, np.ones(len(table))), bent(lead.bend, inputs)
-        shared = np.asarray(lead.fit.sample(int(rng.randint(2**31 - 1)), own, n_samples)) - latent.mean
-        # What the posterior's covariance leaves out is independent from row to row.
-        likelihood, typical = lead.fit.model.likelihood, lead.fit.model.likelihood.inverse_link(latent.mean)
-        own_noise = latent.noise if likelihood.has_noise else 1 / likelihood.slopes(typical, latent.mean).weight
-        apart = self._blank_variance(lead, table) + noise * own_noise
-        scores = (shared + np.sqrt(apart) * rng.normal(size=shared.shape)) / np.sqrt(latent.variance + apart + 1e-300)
-        return np.moveaxis(self._quantiles(forecasts, scores, noise), 0, -1).reshape(
-            len(table), *self.output_shape_, -1
-        )
-
-    def _held_out(self) -> tuple[np.ndarray, list] | None:
-        """`_forecasts` of the sampled rows, each from the others; None if they cannot be had."""
-        if any(self._left_out(member) is None for member in self.members_):
-            return None
-        mean, forecasts = self._rest(sum(member.share for member in self.members_)), []
-        for member in self.members_:
-            model, left_out = member.fit.model, member.left_out
-            assert left_out is not None
-            typical = left_out._replace(variance=np.full(len(left_out.mean), typical_variance(left_out)))
-            latent = held_latent(model, bent(member.bend, self.sample_.X), np.ones(len(typical.mean)), typical)
-            mean = mean + member.share * self.outcome_.expected(model.likelihood, latent)
-            if member.interval_share:
-                forecast = self._held_forecast(model, member.bend, left_out)._replace(scatter=self._calibration(member))
-                forecasts.append((member.interval_share, forecast))
-        return np.asarray(mean), [(share, forecast.about(np.asarray(mean))) for share, forecast in forecasts]
+        draws = Predictor(self).draws(table, self.inputs_.encode(table), n_samples, rng, noise)
+        return np.moveaxis(draws, 0, -1).reshape(len(table), *self.output_shape_, -1)
 
     def summary(self) -> Summary:
         """What was learned and whether to trust it. Print it, or show it in a notebook."""

@@ -10,6 +10,12 @@ from kernax.checks import as_weights
 # Rows are copies if they agree to these shares of each column's spread.
 _SAME_X, _SAME_Y = 1e-3, 1e-5
 
+# Rows fill a grid if its columns have at most so many values, and there are at most so many cells for each row.
+_FEW_VALUES, _CELLS_PER_ROW = 20, 8
+
+# Copies never disagree, so this share of the repeated rows that do shows that they are not copies.
+_DISAGREEING = 0.05
+
 
 class Rows(NamedTuple):
     """X (n, d), y (n, t), positive weights (n,), and where each row first stood in the user's table (n,).
@@ -65,6 +71,33 @@ def merge_repeats(
         first,
         None if groups is None else groups[first],
     )
+
+
+def repeats_are_observations(inputs: np.ndarray, mixed: int, repeated: int) -> bool:
+    """Whether rows with the same x met by chance, and are not copies that would make noise look predictable.
+
+    Of the distinct `inputs`, so many are `repeated`, and so many are `mixed`: their rows differ in y.
+    """
+    if mixed > _DISAGREEING * repeated:
+        return True
+    cells = 1
+    for column in inputs.T:
+        cells *= (values := len(np.unique(column)))
+        if values > _FEW_VALUES or cells > _CELLS_PER_ROW * len(inputs):
+            return False
+    return True
+
+
+def merge_copies(X: np.ndarray, y: np.ndarray, weight: np.ndarray, groups: np.ndarray | None) -> Rows:
+    """`merge_repeats`, unless y has so few values that equal rows are separate observations."""
+    rows, used = merge_repeats(X, y, weight, groups), np.flatnonzero(weight)
+    if len(rows.X) == len(used) or len(np.unique(rows.y, axis=0)) > max(_FEW_VALUES, len(rows.X) / 4):
+        return rows
+    cells, outcomes = (merge_repeats(a, np.zeros((len(a), 1)), None) for a in (X[used], rows.X))
+    if not repeats_are_observations(cells.X, int(np.sum(outcomes.weight > 1)), int(np.sum(cells.weight > 1))):
+        return rows
+    order = used[np.lexsort(np.nan_to_num(np.column_stack([X, y, weight])[used], nan=np.inf).T[::-1])]
+    return Rows(X[order], y[order], weight[order], order, None if groups is None else groups[order])
 
 
 def _without_rounding(X: np.ndarray, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

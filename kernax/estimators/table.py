@@ -35,7 +35,7 @@ class Column(NamedTuple):
 
     Attributes:
         kind: "numbers", "categories", "ordered categories", "durations", "times", "times with a zone", or "row index"
-            for a column that is left out.
+            or "empty" for a column that is left out.
         levels: The categories, each at the position of its code.
         origin: The earliest time, in microseconds since 1970. Times are read as days after it.
     """
@@ -61,6 +61,11 @@ def as_table(X: Any, training: bool = False) -> Any:
         return X
     if not nw.dependencies.is_into_dataframe(X):
         X = X.astype(object).filled(np.nan) if np.ma.is_masked(X) else X
+        if isinstance(X, list | tuple) and any(
+            isinstance(cell, str) for row in X if isinstance(row, list | tuple) for cell in row
+        ):
+            # NumPy would turn every cell into text, and a NaN into the label "nan".
+            X = np.array(X, object)
         X, given = check_array(X, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X"), X
         if training and isinstance(given, list | tuple):
             require_faithful_integers(given, "X")
@@ -132,7 +137,7 @@ def _cells(series: nw.Series) -> _Cells:
 
 def _read(cells: _Cells, known: Column | None) -> tuple[np.ndarray, Column]:
     """One column as floats, with NaN where a value is missing."""
-    if known and known.kind == "row index":
+    if known and known.kind in ("row index", "empty"):
         return np.zeros(len(cells.values)), known
     if cells.values.ndim != 1 or cells.values.dtype.kind in "cV":
         raise ValueError(f"X: column {cells.name!r} must hold real numbers, text, times or categories, one to a row.")
@@ -141,8 +146,8 @@ def _read(cells: _Cells, known: Column | None) -> tuple[np.ndarray, Column]:
     if not known:
         require_faithful_integers(cells.values, f"X: column {cells.name!r}")
     # A column of nothing but blanks has no kind of its own.
-    if known and cells.values.dtype.kind == "f" and np.isnan(cells.values).all():
-        return cells.values.astype(float), known
+    if is_missing(cells.values[0]) and all(map(is_missing, cells.values)):
+        return np.full(len(cells.values), np.nan), known or Column(cells.name, "empty")
     if cells.values.dtype.kind in "biufmM":
         values = cells.values
         kind = cells.kind if values.dtype.kind == "M" else None
@@ -157,19 +162,14 @@ def _read(cells: _Cells, known: Column | None) -> tuple[np.ndarray, Column]:
         return values.astype(np.float64), Column(cells.name)
     if kind == "durations":
         return values / _DAY, Column(cells.name, kind)
-    origin = (
-        known.origin
-        if known
-        else 0
-        if np.isnat(values).all()
-        else int(np.fmin.reduce(values).astype("datetime64[us]").astype(np.int64))
-    )
+    origin = known.origin if known else int(np.fmin.reduce(values).astype("datetime64[us]").astype(np.int64))
     return (values - np.datetime64(origin, "us")) / _DAY, Column(cells.name, kind, origin=origin)
 
 
-def _distinct(cells: _Cells) -> tuple[list, np.ndarray]:
+def _distinct(cells: _Cells, known: Column | None) -> tuple[list, np.ndarray]:
     """The distinct values with None for a missing one, and each row's position among them."""
     positions: dict = {}
+    levels = known.levels if known else ()
     try:
         index = np.array([positions.setdefault(value, len(positions)) for value in cells.values.tolist()])
     except TypeError as error:
@@ -177,7 +177,8 @@ def _distinct(cells: _Cells) -> tuple[list, np.ndarray]:
             f"X: in column {cells.name!r}, each argument must be a string, time or number: {error}"
         ) from None
     return [
-        None if is_missing(value) or (isinstance(value, str) and not value.strip()) else value for value in positions
+        None if is_missing(value) or (isinstance(value, str) and not value.strip() and value not in levels) else value
+        for value in positions
     ], index
 
 
@@ -190,7 +191,7 @@ def is_missing(value: Any) -> bool:
 
 def _parse_column(cells: _Cells, known: Column | None) -> tuple[str, np.ndarray] | None:
     """The kind and values of objects or text that stand for numbers or times, as in a CSV file; None for categories."""
-    distinct, index = _distinct(cells)
+    distinct, index = _distinct(cells, known)
     parsed = [(None, None) if value is None else _parse(value) for value in distinct]
     kinds = [kind for kind, _ in parsed if kind]
     measured = [kind for kind in kinds if kind != "categories"]
@@ -241,7 +242,7 @@ def _parse(value: Any) -> tuple[str | None, Any]:
 
 
 def _read_categories(cells: _Cells, known: Column | None) -> tuple[np.ndarray, Column]:
-    distinct, index = _distinct(cells)
+    distinct, index = _distinct(cells, known)
     labels = [None if value is None else _label(value) for value in distinct]
     present = {label for label in labels if label is not None}
     column = known or _labelled_column(cells, present)

@@ -24,6 +24,9 @@ TRIAL_ROWS = 1999
 # A candidate is one of several that are averaged, so its last fractions of a nat are not worth their time.
 _TOL = 0.1
 
+# The most that one piece may change the noise's variance. Rows that y fits exactly would take it to 0.
+_MOST_RATIO = 1e4
+
 
 class Candidate(NamedTuple):
     """A model of the targets y (n, t), with the design that it came from and any further `priors`."""
@@ -55,6 +58,10 @@ class Candidate(NamedTuple):
         """The candidate at the end of this tuning."""
         design = self.design._replace(kernel=result.model.kernel)
         return self._replace(design=design, model=result.model, tuning=result, left_out=None)
+
+    def with_lam(self, lam: float | None) -> "Candidate":
+        """With this λ, if it is known."""
+        return self if lam is None else self._replace(model=replace(self.model, lam=np.array(lam)))
 
     def redesigned(self, design: Design) -> "Candidate":
         """A start with another kernel."""
@@ -95,8 +102,9 @@ class Trials:
         """
         model, data = self.observed(candidate)
         options = {"starts": 0, "tol": _TOL, "progress": self.progress, "seed": self.seed} | options
+        bounds = {"*.ratios": (1 / _MOST_RATIO, _MOST_RATIO)} if "*.ratios" in candidate.priors else None
         try:
-            result = tune(model, *data, frozen=self.frozen, priors=candidate.all_priors, **options)
+            result = tune(model, *data, frozen=self.frozen, priors=candidate.all_priors, bounds=bounds, **options)
         except TuningInterrupted as interruption:
             self.current = candidate.tuned(interruption.result)
             raise

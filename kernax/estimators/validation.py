@@ -49,11 +49,11 @@ def numeric_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
 
 
 def group_codes(groups: Any, rows: int) -> np.ndarray | None:
-    """A whole number (n,) for each row's group."""
+    """A whole number (n,) for each row's group; None if no two rows share one."""
     if groups is None:
         return None
     if len(labels := KFold(groups=groups).groups) != rows:
         raise ValueError(f"groups has {len(labels)} labels, but X has {rows} rows.")
     if (codes := np.unique(labels, return_inverse=True)[1]).max() == 0:
         raise ValueError("groups has only one label, so there is no other group to hold out.")
-    return codes
+    return codes if codes.max() + 1 < rows else None

@@ -32,6 +32,8 @@ class Pieces(Module):
     def shares(self, X: Array, open_ends: bool = False) -> Array:
         """How far through each piece a row is, (n, pieces): 0 to 1, or with `open_ends` on past a column's ends."""
         columns, extent = np.array(self.columns, int), self.high - self.low
+        if columns.max(initial=-1) >= X.shape[-1]:
+            raise ValueError(f"The model was tuned on at least {columns.max() + 1} columns, but X has {X.shape[-1]}.")
         changes = np.diff(columns, prepend=-1, append=-1).astype(bool) & open_ends
         shares = (X[..., columns] - self.low) / xp.where(extent > 0, extent, np.inf)
         return xp.clip(shares, np.where(changes[:-1], -np.inf, 0), np.where(changes[1:], np.inf, 1))

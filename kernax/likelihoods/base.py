@@ -22,6 +22,9 @@ _PEAK_STEPS = 16
 
 _DIFFERENCE_STEP = 1e-5
 
+# The `most_variance` of a logit or a log rate.
+MOST_LOG_VARIANCE = 36.0
+
 
 class Likelihood(Parametrised):
     """p(y | f). Subclass it, declare parameters with `positive` or `real`, and define `log_density`.
@@ -56,6 +59,10 @@ class Likelihood(Parametrised):
 
     # Whether the weight of each site is the whole curvature of −log p.
     has_exact_sites: ClassVar[bool] = False
+
+    # The most variance of f that predictions allow for. Where the data leave f free to one side, as separable classes
+    # or all zeros do, Laplace's approximation makes it free to both, and would predict nothing.
+    most_variance: ClassVar[float] = np.inf
 
     # What `settle` asks of a solver.
     job: ClassVar[Job] = "fit"

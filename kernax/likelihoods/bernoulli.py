@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from kernax.arrays import Array, special, xp
-from kernax.likelihoods.base import Likelihood
+from kernax.likelihoods.base import MOST_LOG_VARIANCE, Likelihood
 from kernax.likelihoods.laplace import Slopes
 from kernax.likelihoods.quadrature import Latent, log_integral
 
@@ -23,6 +23,7 @@ class Bernoulli(Likelihood):
     support: ClassVar[str] = "binary"
     closed_form: ClassVar[bool] = True
     has_exact_sites: ClassVar[bool] = True
+    most_variance: ClassVar[float] = MOST_LOG_VARIANCE
 
     def words(self) -> str:
         return "logistic"

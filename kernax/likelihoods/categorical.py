@@ -7,7 +7,7 @@ import numpy as np
 
 from kernax.arrays import Array, concrete, special, xp
 from kernax.checks import require_at_most
-from kernax.likelihoods.base import Likelihood
+from kernax.likelihoods.base import MOST_LOG_VARIANCE, Likelihood
 from kernax.likelihoods.laplace import Slopes
 from kernax.likelihoods.quadrature import Latent
 from kernax.parameters import replace
@@ -36,6 +36,7 @@ class Categorical(Likelihood):
     classes: int | None = eqx.field(default=None, static=True)
 
     closed_form: ClassVar[bool] = True
+    most_variance: ClassVar[float] = MOST_LOG_VARIANCE
 
     def adapted(self, data: Data) -> Self:
         if self.classes is not None or data.y.shape[1] > 1:

@@ -4,7 +4,7 @@ import abc
 from typing import ClassVar
 
 from kernax.arrays import Array, special, stop_gradient, xp
-from kernax.likelihoods.base import Likelihood
+from kernax.likelihoods.base import MOST_LOG_VARIANCE, Likelihood
 from kernax.likelihoods.laplace import Slopes
 from kernax.likelihoods.quadrature import Latent, invert, log_integral
 from kernax.parameters import Declared, positive
@@ -15,6 +15,7 @@ class Counts(Likelihood):
 
     support: ClassVar[str] = "counts"
     has_exact_sites: ClassVar[bool] = True
+    most_variance: ClassVar[float] = MOST_LOG_VARIANCE
 
     @property
     @abc.abstractmethod

@@ -32,6 +32,10 @@ class Ramps(Parametrised):
         pieces = Pieces.between_quantiles(X, columns, int(np.clip(_PIECES // len(columns), 1, _MOST_PER_COLUMN)), 0.02)
         return Ramps(np.ones(len(pieces.columns)), pieces)
 
+    def typical_step(self) -> float:
+        """The width of a prior on each log ratio. The more columns there are, the less each is expected to matter."""
+        return 1.5 / len(set(self.pieces.columns)) ** 0.5
+
     def __call__(self, x: Array) -> Array:
         return dot((self.pieces.shares(x) - 0.5) * (self.pieces.high > self.pieces.low), xp.log(self.ratios))
 
@@ -83,10 +87,7 @@ class Heteroscedastic(Layered):
         return replace(super().adapted(data), fn=fn, rest=rest)
 
     def priors(self) -> dict[str, tuple[float, float]]:
-        # The more columns there are, the less each is expected to matter.
-        return super().priors() | (
-            {"fn.ratios": (1.0, 1.5 / len(set(self.fn.pieces.columns)) ** 0.5)} if self._is_built_in else {}
-        )
+        return super().priors() | ({"fn.ratios": (1.0, self.fn.typical_step())} if self._is_built_in else {})
 
     def words(self) -> str:
         return f"{self.base.words()} whose size depends on the row"

@@ -87,4 +87,5 @@ def by_chunks(function: Callable[..., Array], size: int, latent: Latent, *rows: 
 
     if transforming():
         return lax.map(lambda row: on_chunk(row[None])[0], joined, batch_size=size)
-    return np.concatenate([on_chunk(joined[start : start + size]) for start in range(0, count, size)])
+    with np.errstate(all="ignore"):
+        return np.concatenate([on_chunk(joined[start : start + size]) for start in range(0, count, size)])

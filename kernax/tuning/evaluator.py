@@ -58,6 +58,7 @@ def model_at(space: Space, loss: Loss, floor: Array | None, vector: Array) -> tu
     if floor is None:
         return model, None
     sizes = loss.kernel_at(model).runnable().diagonal(loss.problem.data.X, model.dtype) * floor
+    sizes = model.likelihood.weights(loss.problem.data.X, sizes)
     lam = model.lam + sizes.max()
     # The upper bound holds the value and not the slope, so that a step can leave it.
     lam = xp.minimum(stop_gradient(lam), space.lam_limits[1]) + (lam - stop_gradient(lam))
@@ -154,7 +155,7 @@ class Evaluator:
     def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model, row = model_at(self.space, self._as_given, self._floor_as_given, vector)
         loss, gradient, curvature, state = self.loss.run(type(self.loss).expand, model)
-        if state is not None and np.isfinite(loss):
+        if state is not None and xp.isfinite(loss):
             self.loss = self.loss.started(state)
         chain = self.chain(vector)
         if self.floor is not None and self.floor_share(vector, model) > _NEGLIGIBLE_FLOOR:
@@ -162,5 +163,5 @@ class Evaluator:
             alone = system_of(self.loss.kernel_at(model), model.lam, X, np.ones(1))
             slopes = alone.derivatives(lambda i, j: np.ones((1, 1)), np.ones(1))[0][:-1]
             # λ follows the kernel's parameters.
-            chain[len(slopes)] += self.floor[row] * slopes @ chain[: len(slopes)]
+            chain[len(slopes)] += model.likelihood.weights(X, self.floor[row : row + 1]) * slopes @ chain[: len(slopes)]
         return model, (loss, gradient @ chain, dot(chain.T, dot(curvature, chain)))

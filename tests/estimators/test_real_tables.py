@@ -49,6 +49,33 @@ def test_blanks_widen_the_error_bars_where_they_matter(share):
     assert np.median(idle[1]) < 2 * np.median(whole[1]) < 0.3
 
 
+def test_a_blank_that_fixes_y_is_learnt():
+    X, _, rng = draw(150)
+    blank = rng.random(150) < 0.6
+    model = KernelRegressor().fit(
+        np.c_[np.where(blank, np.nan, X[:, 0]), X[:, 1]], ~blank * (50 + 9 * X[:, 0] + rng.normal(size=150))
+    )
+    assert_allclose(model.predict([[np.nan, 0], [1, 0], [-1, 0]]), [0, 59, 41], atol=1)
+
+
+@pytest.mark.parametrize("likelihood", ["auto", kx.Bernoulli()], ids=str)
+def test_equal_rows_of_a_discrete_table_are_separate_observations(likelihood):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 2, (400, 1))
+    y = rng.random(400) < np.where(x[:, 0], 0.9, 0.1)
+    model = KernelRegressor(likelihood=likelihood).fit(x, y)
+    assert_allclose(model.predict([[0], [1]]), [y[x[:, 0] == 0].mean(), y[x[:, 0] == 1].mean()], atol=0.02)
+    assert model.summary().error == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_stated_link_is_followed_beyond_the_data():
+    t = np.arange(40.0)[:, None]
+    model = KernelRegressor(kx.Linear(), likelihood=kx.Poisson()).fit(
+        t, np.random.default_rng(0).poisson(np.exp(1 + t[:, 0] / 10))
+    )
+    assert model.predict([[60.0]]) == pytest.approx(np.exp(7), rel=0.15)
+
+
 def test_a_blank_is_filled_from_the_columns_that_follow_it():
     X, f, rng = draw(150)
     model = KernelRegressor().fit(np.c_[X[:, :2], X[:, 1] + 0.1 * rng.normal(size=150)], f)
@@ -114,6 +141,7 @@ def test_known_errors_are_believed():
 
 def test_a_constant_has_no_error():
     assert KernelRegressor().fit(Z[:50], np.full(50, 7.0)).predict(Z[50:60], True)[1].max() < 1e-9
+    assert KernelRegressor().fit(Z[:50], np.full(50, 7.0), y_error=0.1).predict(Z[50:60], True)[1].min() >= 0.1
 
 
 @pytest.mark.parametrize("rounded", [lambda x: x.astype(np.float32), lambda x: x.round(4)], ids=["float32", "4 places"])
