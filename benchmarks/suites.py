@@ -102,7 +102,7 @@ def estimators() -> Iterator[Case]:
         raw=True, test_rows=1000, compare="error", tolerance=0.05,
     )  # fmt: skip
     yield default_fit
-    yield replace(default_fit, name="regressor-concrete", data="concrete", n=927, test_rows=103)
+    yield replace(default_fit, name="regressor-concrete", data="concrete", n=927, d=8, test_rows=103)
     one_row = partial(Case, job="predict", n=1000, d=8, batch=1, peers=SKLEARN, targets=(speedup(1),), lengthscale=3)
     yield one_row("one-row-regressor", estimator="KernelRegressor", compare="error", tolerance=0.05)
     yield one_row("one-row-kernel-ridge", estimator="KernelRidge")

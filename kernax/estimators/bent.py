@@ -45,9 +45,11 @@ class Bend(Parametrised):
 
     def stages(self, X: Array) -> tuple[Array, Array, Array | None, Array]:
         """The length passed in each piece, the warped columns, the matrix that mixes all of them, and the result."""
-        lengths = self.pieces.shares(X, open_ends=True) * (self.pieces.high - self.pieces.low)
-        sources = np.equal.outer(self.pieces.columns, range(X.shape[1]))
-        warped = X if self.slopes is None else X + dot(lengths, (self.slopes - 1)[:, None] * sources)
+        lengths, warped = X[:, :0], X
+        if self.slopes is not None:
+            lengths = self.pieces.shares(X, open_ends=True) * (self.pieces.high - self.pieces.low)
+            sources = np.equal.outer(self.pieces.columns, range(X.shape[1]))
+            warped = X + dot(lengths, (self.slopes - 1)[:, None] * sources)
         if self.mixing is None:
             return lengths, warped, None, warped
         chosen = (identity := np.eye(X.shape[1]))[self.columns]
@@ -78,7 +80,7 @@ class Bent(Mapped):
         if matrix is not None:
             rows, entries = np.divmod(np.arange(count**2), count)
             i, j = np.append(i, count + rows), np.append(j, pieces + entries)
-        b = [np.hstack([side[0][:, :pieces], side[1][:, columns]]) for side in stages]
+        b = [np.hstack([side[0], side[1][:, columns]]) for side in stages]
 
         def factors(side: int, metric: Array) -> Array:
             """[a, b, a_i b_j, 1] for the rows of one side."""

@@ -145,7 +145,7 @@ class RegressionTrials:
         if lead is not None and self.errors(lead).std() > 1e-4:
             likeliest = max(self.trials.found, key=lambda candidate: candidate.log_evidence)
             self._vary_noise(lead)
-            if self._has_wild_rows(lead):
+            if self._has_wild_rows(self.best(lead, flexible) or lead):
                 # A left-out row has still lowered its neighbours' weights, so heavy tails must also be the likeliest.
                 make = designer.shrunk if lead is shrunk else designer.free
                 run(self._start(make, *self._noise(StudentT())), likeliest, tol=0.5, max_steps=_MOST_ROBUST_STEPS)
