@@ -2,6 +2,7 @@
 
 from kernax.device import TooLargeError as TooLargeError
 from kernax.kernels import RBF as RBF
+from kernax.kernels import Changepoint as Changepoint
 from kernax.kernels import Constant as Constant
 from kernax.kernels import Kernel as Kernel
 from kernax.kernels import Laplacian as Laplacian
@@ -11,6 +12,7 @@ from kernax.kernels import Periodic as Periodic
 from kernax.kernels import Polynomial as Polynomial
 from kernax.kernels import Precomputed as Precomputed
 from kernax.kernels import Radial as Radial
+from kernax.kernels import RandomWalk as RandomWalk
 from kernax.kernels import RationalQuadratic as RationalQuadratic
 from kernax.kernels import SpectralMixture as SpectralMixture
 from kernax.likelihoods import Bernoulli as Bernoulli
@@ -45,6 +47,8 @@ from kernax.solvers import Eigen as Eigen
 from kernax.solvers import Nystrom as Nystrom
 from kernax.solvers import Primal as Primal
 from kernax.solvers import SolverError as SolverError
+from kernax.structure import SearchResult as SearchResult
+from kernax.structure import search as search
 from kernax.tuning import LogNormal as LogNormal
 from kernax.tuning import TuneResult as TuneResult
 from kernax.tuning import TuningInterrupted as TuningInterrupted

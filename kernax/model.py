@@ -5,7 +5,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -37,6 +37,7 @@ from kernax.precision import deliver, entry_point, require_precision, to_numpy, 
 from kernax.solvers import Auto, Report, Solver, SolverError
 from kernax.solvers.base import Job, Posterior, nan_unless
 from kernax.solvers.fallback import solve_if_resolved
+from kernax.solvers.parts import parts
 from kernax.solvers.problem import MEANS, Problem, Trend
 from kernax.solvers.rows import Data
 from kernax.solvers.weights import heavy_threshold, with_slopes_at_zero
@@ -45,6 +46,9 @@ T = TypeVar("T")
 
 # The share of k(z, z) from which λ gives float32 variances any meaning.
 _LEAST_FLOAT32_LAM = 2e-5
+
+# The most rows over which a component's average is taken.
+_MOST_AVERAGED = 512
 
 # What fits have built on demand, by their identity.
 _REMEMBERED: dict[tuple[int, str], Any] = {}
@@ -58,7 +62,16 @@ def _program_unless_iterative(method: Callable) -> Callable:
 _mean = program(lambda posterior, Z: posterior.mean(Z))
 _variance = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z)[:, -1])
 _moments = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
+_part_moments = _program_unless_iterative(lambda posterior, *arguments: posterior.part_moments(*arguments))
 _covariance = _program_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
+
+
+class Component(NamedTuple):
+    """One additive part of a fit: its kernel's formula or "mean", and its mean and variance, each (m,) or (m, t)."""
+
+    name: str
+    mean: Array
+    variance: Array
 
 
 class Ridge(Parametrised):
@@ -326,6 +339,35 @@ class Fit(Module):
         return jnp.where(scaled == 0, jnp.finfo(scaled.dtype).tiny ** 0.5, scaled) if transforming() else scaled
 
     @entry_point
+    def components(self, Z: Any, about: Any = None) -> list[Component]:
+        """Each term of a sum at the rows of Z, and then any fitted mean. Their means add up to `latent(Z)`.
+
+        Term j has the mean kⱼ(z, X) α and the variance scale · (kⱼ(z, z) − kⱼ(z, X)(K + λI)⁻¹kⱼ(X, z)), plus what the
+        fitted mean adds. The data cannot tell which term holds a constant, and that doubt is in each variance. Given
+        rows `about`, such as X, each component is taken less its average over them, which leaves the doubt about its
+        shape. Of more than 512 such rows, an even selection is used.
+
+        Example:
+            >>> import kernax as kx
+            >>> fit = kx.Ridge(3.0 * kx.RBF() + 1.0 * kx.Matern(), lam=1.0).fit([0.0], [5.0])
+            >>> [(part.mean.round(2).item(), part.variance.round(2).item()) for part in fit.components([0.0])]
+            [(3.0, 1.2), (1.0, 0.8)]
+        """
+        Z, found = self._checked(Z), []
+        if about is not None:
+            about = to_numpy(self._checked(about, "about")).astype(widest())
+            about = about[:: -(-len(about) // _MOST_AVERAGED)]
+        with self._with_cache(Z) as (posterior, cache):
+            for part in parts(posterior, about):
+                both = map_rows(partial(_part_moments, posterior, cache, part), Z, widest())
+                found.append(require_finite_result(both, "A component"))
+        names = [*map(str, self.model.kernel.additive_terms()), "mean"]
+        return [
+            Component(name, self._per_output(both[:, :-1]), self._scaled(both[:, -1]))
+            for name, both in zip(names, found, strict=False)
+        ]
+
+    @entry_point
     def covariance(self, Z: Any) -> Array:
         """The function's joint covariance at the rows of Z, as (m, m) or (m, m, t)."""
         return self._scaled(self._unit_covariance(self._checked(Z), copies=3 + int(np.prod(self.output_shape))))
@@ -343,10 +385,10 @@ class Fit(Module):
         with self._with_cache(Z) as (posterior, cache):
             return map_rows(partial(method, posterior, cache), Z, widest())
 
-    def _checked(self, Z: Any) -> Array:
+    def _checked(self, Z: Any, name: str = "Z") -> Array:
         require_precision(self.model.dtype)
-        require_same_columns(self.column_names, column_names(Z), "Z")
-        return as_inputs(Z, "Z", self.input_shape[1])
+        require_same_columns(self.column_names, column_names(Z), name)
+        return as_inputs(Z, name, self.input_shape[1])
 
     @property
     def _is_numpy(self) -> bool:

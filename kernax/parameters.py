@@ -17,7 +17,7 @@ DECLARED = ("positive", "non-negative", "real")
 # A declared field takes anything array-like and holds an `Array`, which type checkers cannot express.
 Declared: TypeAlias = Any
 
-Role = Literal["amplitude", "period"] | None
+Role = Literal["amplitude", "period", "position"] | None
 
 T = TypeVar("T")
 
@@ -46,14 +46,22 @@ def nonnegative(default: Any = dataclasses.MISSING, *, role: Role = None, column
     return _parameter(default, "non-negative", role, column_axis)
 
 
-def real(default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that holds numbers of either sign. `tune` steps in them directly."""
-    return _parameter(default, "real", None, 0)
+def real(default: Any = dataclasses.MISSING, *, role: Role = None) -> Any:
+    """Declare a field that holds numbers of either sign. `tune` steps in them directly.
+
+    With the role "position", it is a place along an input column, and steps are in units of that column's spread.
+    """
+    return _parameter(default, "real", role, 0)
+
+
+def fixed(default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of numbers that `tune` leaves alone."""
+    return _parameter(default, "data", None, 0)
 
 
 def _parameter(default: Any, domain: str, role: Role, column_axis: int) -> Any:
-    if role not in ("amplitude", "period", None):
-        raise ValueError(f"role must be 'amplitude', 'period' or None, got {role!r}.")
+    if role not in (roles := ("position", None) if domain == "real" else ("amplitude", "period", None)):
+        raise ValueError(f"role must be {', '.join(map(repr, roles[:-1]))} or None, got {role!r}.")
     metadata = {"domain": domain, "role": role, "column_axis": column_axis}
     return eqx.field(default=default, converter=_as_parameter, metadata=metadata)
 
@@ -95,6 +103,8 @@ class Parametrised(Module):
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             domain = field.metadata.get("domain")
+            # `fixed` fields are checked as real ones.
+            domain = "real" if domain == "data" and "role" in field.metadata else domain
             value = concrete(getattr(self, field.name)) if domain in DECLARED else None
             if value is None or getattr(self, field.name) is None:
                 continue
@@ -140,9 +150,9 @@ def replace(module: T, **values: Any) -> T:
     return copy
 
 
-def show(value: Any) -> str:
-    """A parameter's value to four digits."""
+def show(value: Any, digits: int = 4) -> str:
+    """A parameter's value to so many digits."""
     array = concrete(value)
     if array is None or array.dtype.kind not in "fiu" or array.size > 32:
         return eqx.tree_pformat(value)
-    return "[" + ", ".join(map(show, array)) + "]" if array.ndim else f"{array:.4g}"
+    return "[" + ", ".join(show(entry, digits) for entry in array) + "]" if array.ndim else f"{array:.{digits}g}"

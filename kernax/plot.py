@@ -3,6 +3,7 @@
 Each function draws on `ax`, or on a new figure, and returns the axes. The `plot` extra installs matplotlib for them.
 """
 
+import textwrap
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,7 +19,18 @@ from kernax.model import Fit
 from kernax.objectives.path import LamPath
 from kernax.precision import entry_point
 
-__all__ = ["calibration", "coverage", "effects", "fit", "history", "lam_path", "relevance", "residuals", "samples"]
+__all__ = [
+    "calibration",
+    "components",
+    "coverage",
+    "effects",
+    "fit",
+    "history",
+    "lam_path",
+    "relevance",
+    "residuals",
+    "samples",
+]
 
 _CURVES = {
     "leave_one_out": "leave-one-out error",
@@ -90,11 +102,7 @@ def fit(
     classes = getattr(fitted, "classes_", None)
     y = y if y is None or classes is None else np.asarray(y).ravel() == classes[output + (len(classes) == 2)]
     targets = None if y is None else _output(as_targets(y, len(x)), output * (classes is None))
-    if grid is None:
-        margin = 0.1 * (np.nanmax(x) - np.nanmin(x)) or 1.0
-        grid = np.linspace(np.nanmin(x) - margin, np.nanmax(x) + margin, 500)
-    else:
-        grid = np.sort(read(grid, "grid"))
+    grid = _around(x) if grid is None else np.sort(read(grid, "grid"))
     if is_core:
         mean, band = fitted.predict(grid), None if level is None else _core_band(fitted, grid, level, noise)
     else:
@@ -109,6 +117,49 @@ def fit(
     ax.set_ylabel("y")
     ax.legend()
     return ax
+
+
+def components(
+    fitted: Fit, X: Any, *, grid: Any = None, names: Any = None, level: float | None = 0.95, output: int = 0
+) -> np.ndarray:
+    """Each additive term of a fit to one column, less its average over X (n,), with its band.
+
+    It draws a new figure, and returns its axes. A linear mean is drawn as a last term.
+
+    Args:
+        grid, level, output: As in `fit`.
+        names: A title for each term, such as a search's `candidates[0].terms()`. By default, its formula.
+
+    Example:
+        >>> import kernax as kx
+        >>> x, y = [0.0, 1.0, 2.0], [1.0, 3.0, 2.0]
+        >>> len(components(kx.Ridge(kx.RBF() + kx.Linear()).fit(x, y), x))
+        2
+    """
+    if not isinstance(fitted, Fit) or fitted.input_shape[1] != 1:
+        raise ValueError("fitted must be the result of Ridge.fit on one input column.")
+    _check_level(level)
+    x = _one_column(X, "X")
+    grid = _around(x) if grid is None else np.sort(_one_column(grid, "grid"))
+    parts = fitted.components(grid, about=x)[: -1 if fitted.model.mean == "constant" else None]
+    titles = [*(names or ()), *(part.name for part in parts[len(names or ()) :])]
+    figure = plt.figure(figsize=(6.4, 0.6 + 1.5 * len(parts)), layout="constrained")
+    axes = figure.subplots(len(parts), sharex=True, squeeze=False)[:, 0]
+    for ax, part, title in zip(axes, parts, titles, strict=False):
+        mean, half = (
+            _output(part.mean, output),
+            norm.ppf((1 + (level or 0)) / 2) * _output(part.variance, output) ** 0.5,
+        )
+        _draw_curve(ax, grid, mean, (mean - half, mean + half), level)
+        ax.axvspan(x.min(), x.max(), color="0.95", zorder=0)
+        ax.set_title(textwrap.fill(title, 90), loc="left", fontsize="small", **_PLAIN)
+    axes[-1].set_xlabel("x")
+    return axes
+
+
+def _around(x: np.ndarray) -> np.ndarray:
+    margin = 0.1 * (np.nanmax(x) - np.nanmin(x)) or 1.0
+    return np.linspace(np.nanmin(x) - margin, np.nanmax(x) + margin, 500)
 
 
 def _check_level(level: float | None) -> None:

@@ -126,3 +126,12 @@ def test_fit_takes_an_estimator_with_times_or_classes():
     classifier = KernelClassifier().fit(table, labels := np.where(y > 0, "up", "down"))
     grid, mean = plot.fit(classifier, table.day, labels).lines[0].get_data()
     np.testing.assert_allclose(mean, classifier.predict_proba(pd.DataFrame({"day": grid}))[:, 1], atol=1e-6)
+
+
+def test_components_are_drawn_about_their_averages_under_their_names():
+    fit = kx.Ridge(kx.RBF() + kx.Linear(), 0.1, "constant").fit(X, Y)
+    axes = plot.components(fit, X, grid=X, names=[BROKEN_FORMULA], output=1)
+    assert [ax.get_title("left") for ax in axes] == [BROKEN_FORMULA, "Linear(offset=0)"]
+    for ax, part in zip(axes, fit.components(X), strict=False):
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), part.mean[:, 1] - part.mean[:, 1].mean(), atol=1e-12)
+    axes[0].figure.savefig(io.BytesIO())

@@ -19,6 +19,8 @@ OURS = [
     kx.Periodic(period=[1.0, 2.0, 3.0]),
     kx.SpectralMixture(2, columns=3),
     kx.Polynomial(2),
+    kx.RandomWalk([0.5, -1.0, 2.0]),
+    kx.Changepoint(kx.RBF(), 2.0 * kx.Linear(), location=0.3, column=1),
     2.0 * kx.Linear().on([0, 2]) ** 2 + 1.0,
 ]
 

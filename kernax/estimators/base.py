@@ -15,6 +15,7 @@ from kernax.estimators.member import Member, bent
 from kernax.estimators.nested import NestedKernelParameters
 from kernax.estimators.rows import Rows
 from kernax.estimators.table import UNSEEN, as_table, read_table, without_row_index
+from kernax.estimators.timeline import time_column
 from kernax.estimators.validation import check_columns, require_fitted
 from kernax.kernels import Kernel
 from kernax.likelihoods import Likelihood
@@ -85,6 +86,14 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
     def _choose(self, job: Job) -> list[Chosen]:
         raise NotImplementedError
 
+    def _fit_rows(self, rows: Rows, y: np.ndarray) -> None:
+        """`_fit`, with this estimator's own settings."""
+        raise NotImplementedError
+
+    def _judge_forecast(self, later: Rows, levels: list[np.ndarray]) -> tuple[Any, Any, Any]:
+        """The error at rows of the table, the least that any of some constant `levels` has, and the coverage."""
+        raise NotImplementedError
+
     def _read_training_table(self, X: Any, **aligned: Any) -> np.ndarray:
         # A failed fit must not leave the old model behind with the new columns.
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
@@ -98,6 +107,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         X = as_table(X, training=True)
         check_columns(self, X, reset=True)
         table, self.columns_ = read_table(X)
+        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
         return table
 
     def _without_row_index(self, table: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -132,11 +142,10 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
 
     def _fit(self, rows: Rows, y: np.ndarray, mean_weight: float, held: Iterable[str] = ()) -> None:
         """Tune and fit to merged rows of the table. `y` is the user's, for a splitter to see."""
-        self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
         self.row_counts_, self.mean_weight_ = (len(y), len(rows.X)), mean_weight
         self.tuning_: TuneResult | None = None
         job = Job(self, rows._replace(weight=rows.weight / mean_weight), y, list(held))
-        self.inputs_ = job.inputs
+        self.inputs_, self.time_column_ = job.inputs, time_column(self.columns_, rows.X)
         self.sample_ = job.rows.sample(SAMPLE_ROWS, self.seed_)
         try:
             chosen = self._choose(job)
@@ -146,6 +155,8 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
                 self._finish([Chosen(job.best_so_far())], self.sample_)
             raise
         self._finish(chosen, job.rows)
+        for member in self.members_:
+            member.doubt = job.doubt
 
     def _finish(self, chosen: list[Chosen], rows: Rows) -> None:
         members, chosen = [], sorted(chosen, key=lambda each: -each.share)
@@ -175,8 +186,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
                 model = replace(model, solver=Auto())
             observed = model.observing(bent(member.bend, X), self._model_targets(y, model.likelihood), weight)
             member.left_out = leave_out(*observed[:2], groups, None)
-        sound = member.left_out is not None and all(np.isfinite(part).all() for part in member.left_out)
-        return member.left_out if sound else None
+        return member.left_out if member.left_out is not None and member.left_out.is_finite else None
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "members_")

@@ -88,8 +88,13 @@ class Bent(Mapped):
             a = np.hstack([(pulled if matrix is None else dot(pulled, matrix))[:, columns], pulled[:, columns]])
             return np.hstack([a, b[side], a[:, i] * b[side][:, j], np.ones((len(a), 1))])
 
-        values, slopes, bends, last = np.zeros(()), [], [], 2 * count + j
-        for term in self.kernel.additive_terms():
+        values, slopes, bends, last = np.zeros(()), list[Slope](), [], 2 * count + j
+        for term in _flat_terms(self.kernel):
+            if not term.column_sharpness(X.shape[1])[1][columns].any():
+                # It lies along a column that is not bent.
+                tile = term.linearised(U, V, dtype)
+                values, slopes = values + tile.values, slopes + tile.slopes
+                continue
             amplitude, shape = term.factors[0].value.item(), term.factors[1]  # type: ignore[attr-defined]
             own, slope = shape.linearised_profile(r2 := shape._r2(U, V, dtype))
             values = values + amplitude * own
@@ -109,3 +114,8 @@ class Bent(Mapped):
             return total
 
         return Tile(np.asarray(values), [*slopes, Slope(np.ones((), dtype), sums)])
+
+
+def _flat_terms(kernel: Kernel) -> list[Kernel]:
+    terms = kernel.additive_terms()
+    return [kernel] if terms[0] is kernel else [part for term in terms for part in _flat_terms(term)]

@@ -101,9 +101,20 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
             rows.X, int(mixed), int(np.sum(rows.weight > rows.weight.min()))
         )
         one = min(float(weight[weight > 0].mean()), 1.0) if self.counts_repeats_ else float(rows.weight.mean())
-        # Probabilities need no error bars.
-        self._fit(rows, codes, one, ("scale",))
+        self.mean_weight_ = one
+        self._fit_rows(rows, codes)
         return self
+
+    def _fit_rows(self, rows: Rows, y: np.ndarray) -> None:
+        # Probabilities need no error bars.
+        self._fit(rows, y, self.mean_weight_, ("scale",))
+
+    def _judge_forecast(self, later: Rows, levels: list[np.ndarray]) -> tuple[Any, Any, Any]:
+        classes = len(self.classes_)
+        logs = self._map_rows(lambda _, X: self._log_probabilities(X), self._with_group_column(later.X))
+        right, simple = per_class(later.y, classes), per_class(np.array(levels), classes).argmax(axis=1)
+        own = later.mean(right[np.arange(len(right)), logs.argmax(axis=1)])
+        return float(1 - own), float(1 - later.mean(right[:, simple]).max()), None
 
     def _class_weights(self, codes: np.ndarray, weight: np.ndarray) -> np.ndarray:
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
@@ -129,6 +140,7 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         return self._indicators(matches.argmax(axis=1))
 
     def _choose(self, job: Job) -> list[Chosen]:
+        job.find_terms()
         rows, classes = job.trials.rows, len(self.classes_)
         likelihood = Bernoulli() if classes == 2 else Categorical(classes)
         # An unpenalised mean has no mode unless every class occurs.

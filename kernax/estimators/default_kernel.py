@@ -1,5 +1,7 @@
 """The kernels that the estimators try, with their priors."""
 
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from kernax.estimators.table_matern import TableMatern
 from kernax.kernels import Kernel, Sum
 from kernax.kernels.pieces import Pieces
 from kernax.parameters import replace
+from kernax.structure.terms import Structure
 from kernax.tuning.priors import LogNormal, Normal
 
 # The second term is added when there are this many rows, and this many for each of its lengthscales.
@@ -26,27 +29,47 @@ _EVENED = ", on columns of evened skew"
 
 
 class Design(NamedTuple):
-    """A kernel to tune, in words and with its priors, and the fixed `bend` of its inputs if there is one."""
+    """A kernel to tune, in words and with its priors, and the fixed `bend` of its inputs if there is one.
+
+    A prior of None holds a value fixed. It `is_found` if a search gave it some of its terms.
+    """
 
     words: str
     kernel: Kernel
     priors: dict
     bend: Bend | None = None
+    is_found: bool = False
+
+    def plus(self, structure: Structure, words: str) -> "Design":
+        """With the terms of a structure too."""
+        kernel, priors = structure.after(self.kernel)
+        own = {re.sub("^kernel", "kernel.terms.0", path): prior for path, prior in self.priors.items()}
+        return Design(f"{words} + {self.words}", kernel, own | priors, self.bend, True)
 
 
 class Designer:
     """Makes designs for the inputs X (n, d), of which those that are not `own` are too many to tell apart.
 
-    Each takes the `variance` that the function is expected to have.
+    Each takes the `variance` that the function is expected to have. Inputs that are `straight` are never bent.
     """
 
-    def __init__(self, inputs: Standardised, own: np.ndarray, X: np.ndarray):
+    def __init__(self, inputs: Standardised, own: np.ndarray, X: np.ndarray, straight: Sequence[int] = ()):
+        self.found: list[tuple[Structure, str]] = []
         self.X, self.own, self.flags = X, own, np.flatnonzero(inputs.kinds == FLAG)
         self.categorical = tuple(np.flatnonzero(inputs.kinds != NUMBER).tolist())
         # Tight priors let many more columns have parameters of their own.
         self.tied = own | (len(own) <= MANY_COLUMNS)
         numbers = np.flatnonzero(self.tied & (inputs.kinds == NUMBER))
-        self.curved = [int(column) for column in numbers if len(np.unique(X[:, column])) > 2]
+        self.curved = [c for c in numbers.tolist() if c not in straight and len(np.unique(X[:, c])) > 2]
+
+    def add(self, structure: Structure, words: str) -> None:
+        """Put terms that were found for a y of variance 1 into every design."""
+        self.found.append((structure, words))
+
+    def _with_found(self, design: Design, variance: float) -> Design:
+        for structure, words in self.found:
+            design = design.plus(structure.scaled(variance), words)
+        return design
 
     def _groups(self, own: np.ndarray) -> tuple[tuple[int, ...], int]:
         groups = np.where(own, np.cumsum(own) - 1, own.sum())
@@ -66,15 +89,17 @@ class Designer:
         each = "one lengthscale " + (f"shared by {sharing:,} columns" if sharing > 1 else "per column")
         if not detail or len(self.X) < max(_ROWS_FOR_DETAIL, _ROWS_PER_LENGTHSCALE * count):
             alone = self._term(self.own, variance, 2.0, 2.5, 2.0, "kernel")
-            return alone._replace(words=f"{alone.words} with {each}")
+            return self._with_found(alone._replace(words=f"{alone.words} with {each}"), variance)
         broad = self._term(self.own, variance, 2.0, 2.5, 2.0, "kernel.terms.0")
         fine = self._term(self.own, variance / 10, 0.5, 1.5, 2.0, "kernel.terms.1")
-        return Design(
-            f"{broad.words} + {fine.words} with {each}", broad.kernel + fine.kernel, broad.priors | fine.priors
-        )
+        words = f"{broad.words} + {fine.words} with {each}"
+        return self._with_found(Design(words, broad.kernel + fine.kernel, broad.priors | fine.priors), variance)
 
-    def additive(self, variance: float, share: float = 0.3, sigma: float = 1.5) -> Design:
+    def additive(self, variance: float) -> Design:
         """One effect for each column, after evening out their skew."""
+        return self._with_found(self._effects(variance, 0.3, 1.5), variance)
+
+    def _effects(self, variance: float, share: float, sigma: float) -> Design:
         bend, (groups, count) = Bend.evening(self.X, self.curved, _PIECES), self._groups(self.tied)
         pieces = Pieces.between_quantiles(bend(self.X), self.curved, _PIECES).without_empty()
         kernel = Effects(pieces, groups, self.categorical, np.full(count, typical := share * variance / count))
@@ -83,9 +108,10 @@ class Designer:
 
     def shrunk(self, variance: float) -> Design:
         """Additive effects beside a Matérn-3/2 whose lengthscales are held close together, for few or noisy rows."""
-        effects, joint = self.additive(variance, 0.1, 1.0), self._term(self.tied, variance, 2.0, 1.5, 0.5, "kernel")
+        effects, joint = self._effects(variance, 0.1, 1.0), self._term(self.tied, variance, 2.0, 1.5, 0.5, "kernel")
         words = f"{joint.words} + {effects.words}"
-        return Design(words, Sum((joint.kernel, effects.kernel)), joint.priors | effects.priors, effects.bend)
+        both = Design(words, Sum((joint.kernel, effects.kernel)), joint.priors | effects.priors, effects.bend)
+        return self._with_found(both, variance)
 
     def _most_telling(self, design: Design) -> list[int]:
         sharpness = design.kernel.column_sharpness(self.X.shape[1])[1]
@@ -110,7 +136,9 @@ class Designer:
         bend = design.bend or Bend(np.ones(len(pieces.columns)), None, pieces)
         priors = {path.replace("kernel", "kernel.kernel", 1): prior for path, prior in design.priors.items()}
         words = design.words.removesuffix(_EVENED) + ", on warped columns"
-        return Design(words, Bent(design.kernel, bend), priors | {"*.slopes": LogNormal(bend.slopes, 0.6)})
+        return Design(
+            words, Bent(design.kernel, bend), priors | {"*.slopes": LogNormal(bend.slopes, 0.6)}, None, design.is_found
+        )
 
     def mixed(self, design: Design, keep_warps: bool) -> Design | None:
         """A `warped` design that learns directions among those columns, too or instead; None if there is only one."""
@@ -121,5 +149,9 @@ class Designer:
         priors = {path: prior for path, prior in design.priors.items() if keep_warps or path != "*.slopes"}
         words = design.words + " and" if keep_warps else design.words.removesuffix(" warped columns")
         return Design(
-            f"{words} learned directions", replace(design.kernel, bend=bend), priors | {"*.mixing": Normal(0.15)}
+            f"{words} learned directions",
+            replace(design.kernel, bend=bend),
+            priors | {"*.mixing": Normal(0.15)},
+            None,
+            design.is_found,
         )

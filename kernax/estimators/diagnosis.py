@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, xlogy
 
+from kernax.estimators.backtest import Backtest, backtest
 from kernax.estimators.forecast import Forecast
 from kernax.estimators.member import Member
 from kernax.estimators.outcome import Outcome
@@ -29,6 +30,9 @@ _MATERIAL, _DOMINANT = 0.1, 0.4
 
 # A column does not matter below these shares of the top column's relevance and of the error, or far below the first.
 _OF_TOP, _OF_ERROR, _NEGLIGIBLE = 0.1, 0.25, 0.002
+
+# A forecast's errors run together, so its intervals often miss a few rows at once.
+_POOR_COVERAGE = 0.6
 
 _SHOWN_OUTPUTS, _NOISE_ROWS = 6, 512
 
@@ -169,6 +173,9 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
     merged = f" ({distinct:,} after merging repeats and dropping zero weights)" if distinct < given else ""
     if len(sample.X) < estimator.fitted_rows_:
         facts.append(("checked on", f"{len(sample.X):,} random rows, fitted alone; all the rows should predict better"))
+    if tested := backtest(estimator):
+        facts.append(("backtest", _backtest_words(tested)))
+        trouble += _backtest_trouble(tested)
     tuning = estimator.tuning_
     outcome = "not needed" if tuning is None else "converged" if tuning.converged else "did not converge"
     facts += [
@@ -188,8 +195,27 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
         converged=tuning is None or tuning.converged,
         trouble=(*_general_trouble(estimator, "error" in figures), *trouble),
         rows=np.sort(sample.position),
+        backtest=tested,
         **figures,
     )
+
+
+def _backtest_words(tested: Backtest) -> str:
+    name, form = ("error", ".1%") if tested.coverage is None else ("RMSE", ".4g")
+    own, simple = (_listed(np.ravel(error), form) for error in (tested.error, tested.baseline_error))
+    words = f"{name} {own}, against {simple} for a constant, on the {tested.rows:,} rows from {tested.start}"
+    return (
+        words
+        if tested.coverage is None
+        else f"{words}; 95% intervals cover {_listed(np.ravel(tested.coverage), '.0%')}"
+    )
+
+
+def _backtest_trouble(tested: Backtest) -> Iterator[str]:
+    if tested.coverage is not None and np.min(tested.coverage) < _POOR_COVERAGE:
+        yield f"In the backtest, the rows from {tested.start} often fell outside their intervals. Forecasts may too."
+    elif np.any(tested.error > _MUCH_WIDER * tested.baseline_error):
+        yield f"In the backtest, a constant forecast the rows from {tested.start} much better than the model did."
 
 
 def _lengthscales(estimator: Any, columns: int) -> np.ndarray:

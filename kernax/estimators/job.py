@@ -1,5 +1,7 @@
 """One call of an estimator's `fit`: its encoded rows, and the tuning of a model as the user's options say."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +15,17 @@ from kernax.estimators.member import bent
 from kernax.estimators.rows import Rows
 from kernax.estimators.standardised import Standardised, standardise
 from kernax.estimators.table import Column, read_table
+from kernax.estimators.timeline import Timeline, add_found_terms
 from kernax.estimators.trials import TRIAL_ROWS, Candidate, Trials
 from kernax.likelihoods import Gaussian, Likelihood
 from kernax.objectives import KFold, Objective
 from kernax.parameters import parameters, replace
 from kernax.precision import entry_point
+from kernax.progress import progress_bar, show_progress
 from kernax.solvers import Auto, planner
 from kernax.solvers.rows import Data
+from kernax.structure.doubt import Doubt
+from kernax.structure.explorer import telling_rows
 from kernax.tuning import TuningInterrupted, tune
 
 # Rows for a user's own objective, on a table too large to fit exactly.
@@ -64,12 +70,30 @@ class Job:
         self.is_steered = bool(frozen) or any(
             getattr(estimator, name) is not None for name in ("kernel", "objective", "solver")
         )
-        self.trials = Trials(
-            self.rows.sample(TRIAL_ROWS, estimator.seed_), frozen + held, estimator.progress, estimator.seed_
+        self.timelines = (
+            [] if estimator.kernel is not None else Timeline.all_of(standardised[0], estimator.columns_, self.rows.X)
         )
-        self.is_large = len(self.rows.X) > TRIAL_ROWS
+        self.is_large, tried = len(self.rows.X) > TRIAL_ROWS, self.rows.sample(TRIAL_ROWS, estimator.seed_)
+        if self.timelines and self.rows.X.shape[1] == 1:
+            rng = np.random.default_rng(estimator.seed_)
+            tried = self.rows.subset(telling_rows(Data(*self.rows[:3]), TRIAL_ROWS, rng))
+        self.trials = Trials(tried, frozen + held, estimator.progress, estimator.seed_)
+        self.doubt: Doubt | None = None
         if estimator.kernel is None:
-            self.designer = Designer(*standardised, self.trials.rows.X)
+            self.designer = Designer(*standardised, tried.X, [timeline.input for timeline in self.timelines])
+
+    def find_terms(self) -> None:
+        """Look for trends and cycles along the timelines, for every design to have."""
+        if self.timelines:
+            with self.searching():
+                self.doubt = add_found_terms(self.designer, self.timelines, self.rows, self.trials)
+
+    @contextlib.contextmanager
+    def searching(self) -> Iterator[None]:
+        """Show a search's progress."""
+        with show_progress(self.estimator.progress), progress_bar("Searching", unit=" evaluations") as bar:
+            self.trials.tick = bar.update
+            yield
 
     def design(self, variance: float, detail: bool = True) -> Design:
         """The user's kernel, or else the default one that is tuned by itself."""
@@ -140,11 +164,19 @@ class Job:
 
     def _tune(self, start: Candidate, rows: Rows, **options: Any) -> Candidate:
         estimator = self.estimator
-        options = {"frozen": self.trials.frozen, "priors": start.all_priors, "progress": estimator.progress} | options
+        options = {"frozen": self.trials.frozen, "progress": estimator.progress} | options
         # A user's function need not take weights, and is given them only if they differ.
         weight, most = rows.weight if np.ptp(rows.weight) else None, None if estimator.solver else estimator._max_rows
         try:
-            result = tune(start.model, rows.X, _flat(rows.y), weight, max_rows=most, seed=estimator.seed_, **options)
+            result = tune(
+                start.model,
+                rows.X,
+                _flat(rows.y),
+                weight,
+                max_rows=most,
+                seed=estimator.seed_,
+                **start.options(options),
+            )
         except TuningInterrupted as interruption:
             self.trials.found, self.trials.current = [], start.tuned(interruption.result)
             raise

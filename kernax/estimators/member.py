@@ -10,6 +10,7 @@ from kernax.estimators.bent import Bend
 from kernax.kernels.pieces import Pieces
 from kernax.likelihoods.quadrature import Latent
 from kernax.model import Fit, Ridge
+from kernax.structure.doubt import Doubt
 from kernax.tuning.local import LeftOut
 
 
@@ -37,6 +38,7 @@ class Member:
         share, interval_share: Its weight in the predictions, and in the quantiles.
         left_out: f at each of the estimator's sampled rows, as the others predict it; None until it is needed.
         calibration: What turns f into quantiles or probabilities; None until it is needed.
+        doubt: What widens forecasts, if a search found its terms.
     """
 
     words: str
@@ -46,6 +48,7 @@ class Member:
     left_out: LeftOut | None
     interval_share: float
     calibration: Any
+    doubt: Doubt | None = None
 
     def mean(self, X: np.ndarray) -> np.ndarray:
         """The mean of f at inputs (m, d), as (m, t)."""
@@ -54,7 +57,7 @@ class Member:
     def latent(self, X: np.ndarray, weight: np.ndarray, extra: np.ndarray | float = 0.0) -> Latent:
         """f and the noise of rows of this weight (m,), with an `extra` variance (m, t) in f."""
         latent = self.fit._latent_at(bent(self.bend, X), weight)
-        return latent._replace(variance=latent.variance + extra)
+        return latent._replace(variance=latent.variance * (1 if self.doubt is None else self.doubt.at(X)) + extra)
 
     def noise_inputs(self) -> list[int]:
         """Those on which a built-in noise depends."""

@@ -54,6 +54,16 @@ class Outcome(NamedTuple):
             low=low, high=high, whole=bool(whole), reach=(1.5 * least - most / 2, 1.5 * most - least / 2)
         )
 
+    def reaching(self, ranges: float) -> "Outcome":
+        """With a reach that is wider by so many of its own widths on each side."""
+        low, high = self.reach
+        return self._replace(reach=(low - ranges * (high - low), high + ranges * (high - low)))
+
+    def allowing(self, forecast: np.ndarray, y: np.ndarray) -> "Outcome":
+        """Without a bound that a forecast crosses and no y has touched: the series may just not have got there yet."""
+        low = -np.inf if forecast.min(initial=np.inf) < self.low < y.min() and not self.whole else self.low
+        return self._replace(low=low, high=np.inf if forecast.max(initial=-np.inf) > self.high > y.max() else self.high)
+
     def encode(self, y: np.ndarray, likelihood: Likelihood) -> np.ndarray:
         """y as this likelihood sees it."""
         return (y - self.centre) / self.unit if likelihood.has_noise else y

@@ -74,6 +74,7 @@ class Predictor:
             # Averaging for squared error serves the large values of a skewed y, and may miss the small ones by far.
             guards = (
                 member.interval_share > 0.5
+                and member.interval_share != member.share
                 and len(members) > 1
                 and likelihood.has_noise
                 and not likelihood.predicts_latent

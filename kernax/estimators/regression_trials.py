@@ -11,6 +11,7 @@ from kernax.estimators.default_kernel import Design, Designer
 from kernax.estimators.member import bent, held_latent, typical_held_latent
 from kernax.estimators.outcome import Outcome
 from kernax.estimators.trials import Candidate, Trials
+from kernax.kernels import Constant, Kernel, Sum
 from kernax.kernels.pieces import Pieces
 from kernax.likelihoods import Gaussian, Heteroscedastic, Likelihood, NegativeBinomial, StudentT, Warped
 from kernax.likelihoods.heteroscedastic import Ramps
@@ -39,6 +40,16 @@ _MOST_NOISE_COLUMNS, _MOST_FLAGS = 6, 12
 # Bends have some hundred parameters. They need these rows, and a tolerance that stops short of their last nats.
 _ROWS_TO_BEND = 250
 _BENDING: dict[str, Any] = {"tol": 2.0, "max_steps": 20}
+
+
+# The rows that another likelihood needs, and a statistic that errors of even size pass once in twenty.
+_ROWS_FOR_NOISE, _UNEVEN = 20, 6.0
+
+
+def _rescaled(kernel: Any, variance: float) -> Kernel:
+    """A found sum, with the amplitudes for a y of this variance in place of 1."""
+    level, *terms = kernel.additive_terms()
+    return Sum((level, *(replace(t, factors=(Constant(t.factors[0].value * variance), *t.factors[1:])) for t in terms)))
 
 
 class RegressionTrials:
@@ -151,6 +162,36 @@ class RegressionTrials:
                 run(self._start(make, *self._noise(StudentT())), likeliest, tol=0.5, max_steps=_MOST_ROBUST_STEPS)
         return flexible
 
+    def other_noise(self, lead: Candidate, plain_only: bool) -> Candidate | None:
+        """The kernel of a judged candidate under another likelihood, if its errors call for one and that is likelier.
+
+        With `plain_only`, only those that take one solve are tried.
+        """
+        if lead.left_out is None or len(self.y) < _ROWS_FOR_NOISE or self.errors(lead).std() < 1e-4:
+            return None
+        self.trials.found = [lead]
+
+        def make(variance: float) -> Design:
+            return lead.design._replace(kernel=_rescaled(lead.design.kernel, variance))
+
+        if (
+            self.outcome.whole
+            and not plain_only
+            and (counts := self.trials.run(self._start(make, NegativeBinomial()), tol=0.5))
+        ):
+            # A density of the scaled y is not yet a probability of a count.
+            self.trials.found[-1] = counts._replace(
+                log_evidence=counts.log_evidence + len(self.y) * np.log(self.outcome.unit[0])
+            )
+        if lead.model.likelihood.is_plain and not self.outcome.whole:
+            self._warp(lead, make)
+        noisy = (candidate for candidate in self.trials.found if candidate.model.likelihood.has_noise)
+        self._vary_noise(max(noisy, key=lambda candidate: candidate.log_evidence), _UNEVEN)
+        if not plain_only and self._has_wild_rows(lead):
+            self.trials.run(self._start(make, StudentT()), tol=0.5, max_steps=_MOST_ROBUST_STEPS)
+        best = max(self.trials.found, key=lambda candidate: candidate.log_evidence)
+        return best if best.log_evidence > lead.log_evidence + _WORTHWHILE else None
+
     def _warp(self, plain: Candidate, make: Callable[[float], Design], **options: Any) -> Candidate | None:
         """The candidate under a warp of y, if that is clearly likelier."""
         assert plain.left_out is not None and plain.tuning is not None
@@ -183,13 +224,16 @@ class RegressionTrials:
                 best = self.trials.run(latest, best, **_BENDING) or best
         return best
 
-    def _vary_noise(self, lead: Candidate) -> None:
+    def _vary_noise(self, lead: Candidate, least: float = 0.0) -> None:
+        """Tried only if Kruskal and Wallis's statistic for the errors' sizes reaches `least` along some column."""
         X, sizes = bent(lead.design.bend, self.X), np.argsort(np.argsort(np.abs(self._standardised(lead))))
         if not (columns := [c for c in range(X.shape[1]) if c not in self.flags and np.ptp(X[:, c])]):
             return
         # Those along which the errors' ranks differ most between thirds.
         thirds = np.searchsorted([1 / 3, 2 / 3], [np.searchsorted(np.sort(X[:, c]), X[:, c]) / len(X) for c in columns])
         scores = [np.sum(np.bincount(t, sizes - sizes.mean()) ** 2 / np.bincount(t).clip(1)) for t in thirds]
+        if 12 * max(scores) < least * len(X) ** 2:
+            return
         chosen = sorted(np.array(columns)[np.argsort(scores)[-_MOST_NOISE_COLUMNS:]].tolist())
         noise, priors = self._noise(Gaussian(), Ramps.along(X, chosen))
         likelihood = lead.model.likelihood

@@ -16,8 +16,9 @@ from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
 from kernax.estimators.predictor import Predictor
 from kernax.estimators.regression_trials import RegressionTrials
-from kernax.estimators.rows import merge_copies, moments
+from kernax.estimators.rows import Rows, merge_copies, moments
 from kernax.estimators.scatter import Scatter
+from kernax.estimators.series import Series
 from kernax.estimators.summary import Summary
 from kernax.estimators.trials import Candidate
 from kernax.estimators.validation import group_codes, numeric_targets, require_fitted
@@ -33,6 +34,9 @@ _ROWS_TO_CHOOSE = 20
 
 # The levels at whose quantiles the members are compared.
 _COMPARED = np.array([0.04, 0.25, 0.5, 0.75, 0.96])[:, None, None]
+
+# How many times y's range a forecast may go beyond it: for a series, and for a table with a trend.
+_SERIES_REACH, _TABLE_REACH = 1e6, 10.0
 
 # Rows whose quantiles are found at a time.
 _FORECAST_ROWS = 4096
@@ -108,13 +112,28 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         weight = weight if y_error is None else weight / self._checked_errors(y_error, targets) ** 2
         table = self._without_row_index(table, targets[:, 0])
         rows = merge_copies(table, targets, weight, group_codes(groups, len(y)))
-        self.output_shape_, self.outcome_, self.known_errors_ = y.shape[1:], self._outcome(rows), y_error is not None
+        self.output_shape_, self.known_errors_ = y.shape[1:], y_error is not None
+        self._fit_rows(rows, y)
+        return self
+
+    def _fit_rows(self, rows: Rows, y: np.ndarray) -> None:
+        self.outcome_ = self._outcome(rows)
         # An output that varies by rounding alone is constant.
         rows = rows._replace(y=np.where(moments(rows.y)[1] > 0, rows.y, rows.y[:1]))
         # λ is the noise of an observation of this weight.
         typical = np.median(rows.weight) if self.known_errors_ else rows.weight.mean()
         self._fit(rows, y, float(typical), ("lam", "scale") * self.known_errors_)
-        return self
+
+    def _judge_forecast(self, later: Rows, levels: list[np.ndarray]) -> tuple[Any, Any, Any]:
+        def forecast(table: np.ndarray, X: np.ndarray) -> np.ndarray:
+            mean, band = self._with_band(table, X, 0.95, True)
+            return np.stack([mean, *band], axis=1)
+
+        mean, low, high = self._map_rows(forecast, self._with_group_column(later.X), size=_FORECAST_ROWS).swapaxes(0, 1)
+        unit = self.outcome_.unit
+        own, *simple = (unit * np.sqrt(later.mean(((later.y - guess) / unit) ** 2)) for guess in (mean, *levels))
+        figures = own, np.min(simple, axis=0), np.mean((low <= later.y) & (later.y <= high), axis=0)
+        return tuple(figure.reshape(self.output_shape_)[()] for figure in figures)
 
     def _checked_errors(self, y_error: Any, y: np.ndarray) -> np.ndarray:
         if y.shape[1] > 1 or not (self.likelihood == "auto" or self.likelihood.is_plain):  # type: ignore[union-attr]
@@ -154,6 +173,12 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             # A constant has no error, unless one was stated.
             scatter = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2 if lam is None else 1.0))
             return [Chosen(self._tune_one(job, likelihood, lam), calibration=scatter)]
+        is_free = not job.is_steered and rows.y.shape[1] == 1 and self.likelihood == "auto" and lam is None
+        if is_free and job.timelines and rows.X.shape[1] == 1 and (chosen := self._as_series(job)):
+            return chosen
+        job.find_terms()
+        if job.doubt is not None:
+            self.outcome_ = self.outcome_.reaching(_TABLE_REACH)
         if job.is_steered or rows.y.shape[1] > 1 or min(len(rows.X), 4 * units) < _ROWS_TO_CHOOSE or not np.ptp(rows.y):
             return [Chosen(self._tune_one(job, likelihood, lam))]
         search = RegressionTrials(job.trials, job.designer, self.outcome_, rows.y)
@@ -166,6 +191,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         if job.is_large:
             return [Chosen(job.tune_on_all(flexible))]
         return self._weighed(search)
+
+    def _as_series(self, job: Job) -> list[Chosen]:
+        self.outcome_ = self.outcome_.reaching(_SERIES_REACH)
+        with job.searching():
+            chosen, job.doubt, ahead = Series(job, job.timelines[0], self.outcome_).chosen()
+        self.outcome_ = self.outcome_.allowing(ahead, job.rows.y)
+        return chosen
 
     def _weighed(self, search: RegressionTrials) -> list[Chosen]:
         """The candidates that earn a share in the expected y, or in the quantiles."""

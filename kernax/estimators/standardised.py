@@ -39,7 +39,7 @@ class Standardised(NamedTuple):
     source: np.ndarray
     centre: np.ndarray
     unit: np.ndarray
-    far: float
+    far: np.ndarray | float
     kinds: np.ndarray
     normal: tuple[np.ndarray, np.ndarray] | None
 
@@ -48,7 +48,8 @@ class Standardised(NamedTuple):
         X = (table.take(self.source, axis=1) - self.centre) / self.unit
         far = np.abs(X) > self.far
         if far.any():
-            X[far] = np.sign(X[far]) * self.far * (1 + np.log(np.abs(X[far]) / self.far))
+            limits = np.broadcast_to(self.far, X.shape)[far]
+            X[far] = np.sign(X[far]) * limits * (1 + np.log(np.abs(X[far]) / limits))
         blank = np.isnan(X)
         if self.kinds.max() == FLAG or blank.any():
             X = self.filled(np.where(self.kinds == FLAG, blank, np.where(blank & (self.kinds == CODE), _BLANK_CODE, X)))
@@ -56,7 +57,8 @@ class Standardised(NamedTuple):
 
     def decode(self, X: np.ndarray, columns: int) -> np.ndarray:
         """The first `columns` columns of the table behind these inputs, with blanks filled. Unused ones are 0."""
-        far = np.sign(X) * self.far * np.exp(np.abs(X) / self.far - 1)
+        with np.errstate(all="ignore"):
+            far = np.sign(X) * self.far * np.exp(np.abs(X) / self.far - 1)
         table, first = np.zeros((len(X), max(columns, self.source.max() + 1))), np.isfinite(self.measures())
         table[:, self.source[first]] = (
             np.where(np.abs(X) > self.far, far, X)[:, first] * self.unit[first] + self.centre[first]
@@ -107,7 +109,9 @@ def standardise(rows: Rows, columns: tuple[Column, ...], seed: int) -> tuple[Sta
     roles = np.concatenate([is_code[varying], [CODE] * len(ordered), [FLAG] * len(flagged)]).astype(int)
     X = np.where(roles == FLAG, blank[:, source], X[:, source])
     own = own_lengthscales(rows._replace(X=X), seed)
-    inputs = Standardised(source, *_scales(X, spread[source], own, roles != NUMBER), _FAR, roles, None)
+    # Cycles go on however far ahead.
+    far = np.where(np.char.startswith(kinds[source], "times"), np.inf, _FAR)
+    inputs = Standardised(source, *_scales(X, spread[source], own, roles != NUMBER), far, roles, None)
     if 1 < np.sum(roles == NUMBER) <= _MOST_REGRESSED:
         numbers = np.clip(
             inputs.encode(rows.X[:: -(-len(X) // 8192)])[:, roles == NUMBER], -_MOST_SPREADS, _MOST_SPREADS

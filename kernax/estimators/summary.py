@@ -6,6 +6,8 @@ from html import escape
 
 import numpy as np
 
+from kernax.estimators.backtest import Backtest
+
 # Columns shown, the most relevant first.
 _SHOWN_COLUMNS = 25
 
@@ -31,6 +33,7 @@ class Summary:
         standardized_residuals: Each error over its standard deviation.
         covered: Whether each row is inside its 95% interval.
         rows: (n,), the position in X of the row behind each residual. Repeats count once, and a large table is sampled.
+        backtest: Where a column holds times, how well the latest of them are forecast from the others.
         solver: The solver that made the fit.
         converged: Whether tuning reached a minimum.
         trouble: Reasons to distrust the model, in plain words.
@@ -56,6 +59,7 @@ class Summary:
     predictions: np.ndarray | None = None
     residuals: np.ndarray | None = None
     covered: np.ndarray | None = None
+    backtest: Backtest | None = None
 
     def _column_rows(self) -> list[tuple[str, ...]]:
         order = np.argsort(-self.relevance, kind="stable")

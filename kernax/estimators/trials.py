@@ -1,6 +1,6 @@
 """Tuning candidate models on the same rows, and judging each by predictions that its tuning has not flattered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from kernax.parameters import replace
 from kernax.precision import entry_point
 from kernax.solvers import SolverError
 from kernax.solvers.rows import Data
+from kernax.structure.trial import held_and_priors
 from kernax.tuning import LogNormal, TuneResult, TuningInterrupted, tune
 from kernax.tuning.local import LeftOut, Local, leave_out
 
@@ -52,7 +53,17 @@ class Candidate(NamedTuple):
 
     @property
     def all_priors(self) -> dict:
-        return self.design.priors | self.priors
+        return held_and_priors(self.design.priors | self.priors)[1]
+
+    @property
+    def held(self) -> list[str]:
+        """The paths of its fixed values."""
+        return held_and_priors(self.design.priors | self.priors)[0]
+
+    def options(self, given: dict) -> dict:
+        """`tune`'s options with its priors and fixed values. Terms that a search found need no screening."""
+        given = given | {"priors": self.all_priors, "frozen": [*given.get("frozen", ()), *self.held]}
+        return given | {"starts": 0} if self.design.is_found else given
 
     def tuned(self, result: TuneResult) -> "Candidate":
         """The candidate at the end of this tuning."""
@@ -74,7 +85,7 @@ class Candidate(NamedTuple):
         priors = {
             p.replace("kernel.", "", 1): prior for p, prior in self.design.priors.items() if p.startswith("kernel.")
         }
-        design = Design(self.design.words, kernel.kernel, priors, kernel.bend)
+        design = self.design._replace(kernel=kernel.kernel, priors=priors, bend=kernel.bend)
         return self._replace(design=design, model=replace(self.model, kernel=kernel.kernel))
 
 
@@ -85,6 +96,7 @@ class Trials:
         self.rows, self.frozen, self.progress, self.seed = rows, list(frozen), progress, seed
         self.found: list[Candidate] = []
         self.current: Candidate | None = None
+        self.tick: Callable[[], Any] = lambda: None
 
     @entry_point
     def observed(self, candidate: Candidate) -> tuple[Ridge, Data]:
@@ -93,7 +105,7 @@ class Trials:
 
     def local(self, candidate: Candidate, **options: Any) -> Local:
         """The likelihood's expansion about a candidate."""
-        return Local(*self.observed(candidate), candidate.all_priors, self.frozen, **options)
+        return Local(*self.observed(candidate), candidate.all_priors, [*self.frozen, *candidate.held], **options)
 
     def run(self, candidate: Candidate, rival: Candidate | None = None, **options: Any) -> Candidate | None:
         """The candidate tuned, from its own values unless `starts` says otherwise; None if it fails.
@@ -101,10 +113,16 @@ class Trials:
         It is also None unless its evidence, which allows for its number of parameters, beats that of a `rival`.
         """
         model, data = self.observed(candidate)
-        options = {"starts": 0, "tol": _TOL, "progress": self.progress, "seed": self.seed} | options
+        options = {
+            "starts": 0,
+            "tol": _TOL,
+            "progress": self.progress,
+            "seed": self.seed,
+            "frozen": self.frozen,
+        } | options
         bounds = {"*.ratios": (1 / _MOST_RATIO, _MOST_RATIO)} if "*.ratios" in candidate.priors else None
         try:
-            result = tune(model, *data, frozen=self.frozen, priors=candidate.all_priors, bounds=bounds, **options)
+            result = tune(model, *data, bounds=bounds, **candidate.options(options))
         except TuningInterrupted as interruption:
             self.current = candidate.tuned(interruption.result)
             raise
@@ -121,5 +139,4 @@ class Trials:
     def judged(self, candidate: Candidate) -> Candidate:
         """A tuned candidate with its held-out predictions, unless they are not finite."""
         left_out = leave_out(*self.observed(candidate), self.rows.groups, local := self.local(candidate))
-        sound = all(np.isfinite(part).all() for part in left_out)
-        return candidate._replace(left_out=left_out if sound else None, log_evidence=local.log_evidence)
+        return candidate._replace(left_out=left_out if left_out.is_finite else None, log_evidence=local.log_evidence)

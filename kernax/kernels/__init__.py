@@ -7,14 +7,18 @@ from kernax.kernels.dot_product import Linear, Polynomial
 from kernax.kernels.input_maps import After, OnColumns
 from kernax.kernels.pinned import PinnedAfter, PinnedOwn
 from kernax.kernels.precomputed import Precomputed
+from kernax.kernels.series import Changepoint, Cycle, Growth, RandomWalk, Shifted
 from kernax.kernels.spectral import SpectralMixture
 from kernax.kernels.stationary import RBF, Laplacian, Matern, Periodic, Radial, RationalQuadratic
 
 __all__ = [
     "RBF",
     "After",
+    "Changepoint",
     "Compiled",
     "Constant",
+    "Cycle",
+    "Growth",
     "Kernel",
     "Laplacian",
     "Linear",
@@ -28,7 +32,9 @@ __all__ = [
     "Precomputed",
     "Product",
     "Radial",
+    "RandomWalk",
     "RationalQuadratic",
+    "Shifted",
     "SpectralMixture",
     "Sum",
 ]

@@ -10,9 +10,10 @@ import equinox as eqx
 import numpy as np
 from jax.typing import DTypeLike
 
-from kernax.arrays import Array, xp
+from kernax.arrays import Array, transforming, xp
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
+from kernax.kernels.lags import Lags, summed
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, nonnegative, replace, show
 
@@ -21,7 +22,8 @@ MOST_EXPONENT = 100
 _COUNTLESS = 10**18
 
 
-def _as_kernel(operand: Any) -> Kernel:
+def as_kernel(operand: Any) -> Kernel:
+    """A kernel as it is, and a number as a `Constant`."""
     return operand if isinstance(operand, Kernel) else Constant(operand)
 
 
@@ -60,6 +62,7 @@ class Constant(Kernel):
     value: Declared = nonnegative(1.0, role="amplitude")
 
     closed_form: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.broadcast_to(scalar(self, "value", dtype), (len(X), len(Z)))
@@ -92,19 +95,33 @@ class Sum(Kernel):
     terms: tuple[Kernel, ...]
 
     closed_form: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
 
     @staticmethod
     def of(*operands: Any) -> "Sum":
         """The flat sum of kernels and numbers."""
-        return Sum(sum((_as_kernel(operand).additive_terms() for operand in operands), ()))
+        return Sum(sum((as_kernel(operand).additive_terms() for operand in operands), ()))
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
-        return functools.reduce(operator.add, (term.block(X, Z, dtype) for term in self.terms))
+        lags = self._lags(X, Z)
+        tiles = [term.block(X, Z, dtype) for term in self.terms if lags is None or not term.is_stationary()]
+        if lags is not None:
+            tiles.append(lags.block(replace(self, terms=tuple(filter(Kernel.is_stationary, self.terms))), dtype))
+        return functools.reduce(operator.add, tiles)
+
+    def _lags(self, X: Array, Z: Array) -> Lags | None:
+        return (
+            Lags.of(X, Z)
+            if X.shape[1] == 1 and not transforming() and any(map(Kernel.is_stationary, self.terms))
+            else None
+        )
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return functools.reduce(operator.add, (term.diagonal(X, dtype) for term in self.terms))
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
+        if lags := self._lags(X, Z):
+            return summed(self.terms, X, Z, dtype, lags)
         values, slopes = zip(*(term.linearised(X, Z, dtype) for term in self.terms), strict=True)
         return Tile(functools.reduce(operator.add, values), list(itertools.chain(*slopes)))
 
@@ -148,11 +165,12 @@ class Product(Kernel):
     factors: tuple[Kernel, ...]
 
     closed_form: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
 
     @staticmethod
     def of(*operands: Any) -> "Product":
         """The flat product of kernels and numbers."""
-        return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(_as_kernel, operands)), ()))
+        return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(as_kernel, operands)), ()))
 
     def child_kernels(self) -> tuple[Kernel, ...]:
         return self.factors
@@ -210,6 +228,7 @@ class Power(Kernel):
     exponent: int = eqx.field(static=True, converter=positive_integer("A kernel's exponent", MOST_EXPONENT))
 
     closed_form: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
 
     def child_kernels(self) -> tuple[Kernel, ...]:
         return (self.kernel,)

@@ -53,6 +53,9 @@ class Kernel(Parametrised):
     # Whether the likelihood has many optima in this kernel's parameters, so that `tune` should screen more starts.
     multimodal: ClassVar[bool] = False
 
+    # Whether it depends on x − z alone, provided that its parts do.
+    keeps_stationarity: ClassVar[bool] = False
+
     def __check_init__(self) -> None:
         level, depth, parts = self.child_kernels(), 1, 1
         while level:
@@ -126,6 +129,10 @@ class Kernel(Parametrised):
         """Whether it and all its parts have a `closed_form`."""
         return self.closed_form and all(map(Kernel.is_closed, self.child_kernels()))
 
+    def is_stationary(self) -> bool:
+        """Whether it is known to depend on x − z alone."""
+        return self.closed_form and self.keeps_stationarity and all(map(Kernel.is_stationary, self.child_kernels()))
+
     def host_cost(self, columns: int) -> float:
         """The host's time for one value, where an RBF's is 1."""
         return sum(child.host_cost(columns) for child in self.child_kernels()) if self.closed_form else _COMPILED_COST
@@ -190,6 +197,13 @@ class Kernel(Parametrised):
     def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
         return 1.0, np.zeros(columns)
+
+    def position_units(self, X: np.ndarray) -> list[float]:
+        """For each parameter with the role "position", in pytree order, the spread of the rows X along it."""
+        if self.closed_form:
+            return [unit for child in self.child_kernels() for unit in child.position_units(X)]
+        count = sum(leaf.role == "position" for leaf in parameters(self))
+        return [float(np.sqrt(np.mean((X - X[0]).var(axis=0)))) or 1.0] * count
 
     def start(self, guess: Guess) -> tuple["Kernel", float]:
         """This kernel with values suited to the data, for `tune` to screen, and its typical k(x, x) there."""

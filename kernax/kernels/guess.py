@@ -66,6 +66,22 @@ class Guess(NamedTuple):
                     return float(np.median(x[lag:] - x[:-lag])) or np.inf
         return np.inf
 
+    def subset(self, rows: np.ndarray) -> "Guess":
+        """For the rows of a mask alone."""
+        return self._replace(X=self.X[rows], y=self.y[rows] - self.y[rows].mean(), rows=int(self.rows * rows.mean()))
+
+    def break_point(self, column: int) -> float:
+        """The place along a column that best parts y's level, or the size of its steps."""
+        order = np.argsort(self.X[:, column])
+        x, y = self.X[order, column], self.y[order]
+        if len(x) < 4:
+            return float(x.mean())
+        values = np.array([y, np.abs(np.gradient(y))])
+        values, before = values - values.mean(axis=1, keepdims=True), np.arange(1, len(x))
+        spread = np.where(values.any(axis=1), values.var(axis=1), 1)[:, None]
+        last = np.argmax(np.max(values.cumsum(axis=1)[:, :-1] ** 2 / spread, axis=0) / (before * before[::-1]))
+        return float(x[last : last + 2].mean())
+
     def spectrum(self, column: int) -> Spectrum:
         """The spectrum of y along one column."""
         known = {} if self.spectra is None else self.spectra

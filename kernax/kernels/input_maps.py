@@ -41,6 +41,9 @@ class Mapped(Kernel):
     def has_amplitude(self, X: Array | None = None) -> bool:
         return self.kernel.has_amplitude(X if X is None or self.kernel.is_closed() else np.asarray(self.transform(X)))
 
+    def position_units(self, X: np.ndarray) -> list[float]:
+        return self.kernel.position_units(np.asarray(self.transform(X)))
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         kernel, size = self.kernel.start(guess._replace(X=np.asarray(self.transform(guess.X))))
         return replace(self, kernel=kernel), size

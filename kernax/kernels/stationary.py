@@ -58,6 +58,7 @@ class Radial(Kernel):
     lengthscale: Declared = positive(1.0)
 
     smooth: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
 
     @abc.abstractmethod
     def profile(self, r2: Array) -> Array:
@@ -245,6 +246,7 @@ class Periodic(Kernel):
     period: Declared = positive(1.0, role="period")
 
     multimodal: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = True
     closed_form: ClassVar[bool] = True
 
     def _angles(self, X: Array, Z: Array) -> list[Array]:

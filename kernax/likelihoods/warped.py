@@ -73,6 +73,8 @@ class Warped(Layered):
         return min(warps, key=lambda warp: warp.misfit(y, about))
 
     def words(self) -> str:
+        if self.power < 0.01:
+            return f"{self.base.words()}, on a logarithmic scale"
         return f"{self.base.words()}, after a warp of y with the power {self.power:.2g}"
 
     def priors(self) -> dict[str, tuple[float, float]]:

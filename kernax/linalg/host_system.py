@@ -25,10 +25,12 @@ class HostSystem(System):
     Attributes:
         kept: B, if it was stored.
         slopes: Those of each tile so far, if they are being kept.
+        diagonals: Beside the slopes, B's once it is known.
     """
 
     kept: np.ndarray | None = None
     slopes: dict[tuple, list[Slope]] | None = None
+    diagonals: list[Array] | None = None
 
     def _linearised(self, i: Array, j: Array) -> Tile:
         return self.kernel.linearised(row_tile(self.X, i, self.size), row_tile(self.X, j, self.size), self.dtype)
@@ -48,13 +50,18 @@ class HostSystem(System):
             return self.kept.copy()
         matrix = dense(self.kernel_tile, len(self.X), self.size, self.dtype)
         matrix.reshape(-1)[:: len(matrix) + 1] += self.noise
+        if self.diagonals is not None:
+            self.diagonals.append(matrix.diagonal().copy())
         return matrix
+
+    def diagonal(self) -> Array:
+        return self.diagonals[0] if self.diagonals else super().diagonal()
 
     def stored(self) -> "HostSystem":
         return replace(self, kept=self.matrix())
 
     def for_derivatives(self) -> "HostSystem":
-        return replace(self, slopes={}) if len(self.X) <= _MOST_KEPT_ROWS else self
+        return replace(self, slopes={}, diagonals=[]) if len(self.X) <= _MOST_KEPT_ROWS else self
 
     def matvec(self, V: Array) -> Array:
         return dot(self.matrix() if self.kept is None else self.kept, V)

@@ -80,6 +80,8 @@ RECORDS: dict[str, Record] = {
         Laplacian="lengthscale", Periodic="lengthscale period", SpectralMixture="weight frequency lengthscale",
         Linear="offset", Polynomial="degree scale offset", Constant="value", Precomputed="matrix", Sum="terms",
         Product="factors", Power="kernel exponent", OnColumns="kernel columns mask_length names",
+        RandomWalk="origin", Changepoint="first second location width column", Cycle="lengthscale period",
+        Growth="ratio span", Shifted="kernel origin",
     ),
     "After": Record("kernax.kernels:After", "kernel function", lambda kernel, function: After(kernel, function)),
     **_plain(
@@ -123,7 +125,8 @@ RECORDS: dict[str, Record] = {
     ),
     **_open("kernax.estimators", "KernelRegressor KernelClassifier KernelRidge"),
     **_plain("tuning.local", LeftOut="mean variance fitted"),
-    **_plain("estimators.member", Member="words fit bend share left_out interval_share calibration"),
+    **_plain("estimators.member", Member="words fit bend share left_out interval_share calibration doubt"),
+    **_plain("structure.doubt", Doubt="column low high distances factors"),
     **_plain("estimators.scatter", Scatter="factor knots widths shape"),
     **_plain("estimators.softmax", Softmax="sharpness offsets"),
     **_plain("estimators.outcome", Outcome="centre unit low high whole reach"),

@@ -119,6 +119,15 @@ def _upgrade_estimator(
     del fields["left_out_"]
     shares = {"share": 1.0, "interval_share": 1.0}
     member = _record(
-        "Member", words=words, fit=fields.pop("fit_"), bend=None, left_out=None, calibration=calibration, **shares
+        "Member",
+        words=words,
+        fit=fields.pop("fit_"),
+        bend=None,
+        left_out=None,
+        doubt=None,
+        calibration=calibration,
+        **shares,
     )
+    # Its terms were not searched for, so a new fit would be no test of it.
+    fields["time_column_"] = None
     fields["members_"] = {"tuple": [member]}

@@ -87,6 +87,9 @@ class Posterior(Struct):
     They are for scale 1, and include the uncertainty of the trend.
     """
 
+    # Whether its weights are those of the kernel's own features.
+    has_own_features: ClassVar[bool] = False
+
     @property
     @abc.abstractmethod
     def size(self) -> int:
@@ -116,6 +119,10 @@ class Posterior(Struct):
     @abc.abstractmethod
     def moments(self, cache: Any, Z: Array) -> Array:
         """`mean` with the function's variance as a last column, (m, t + 1), from one pass over k(Z, X)."""
+
+    def part_moments(self, cache: Any, part: "Posterior", Z: Array) -> Array:
+        """`moments` of one of its `parts`."""
+        return part.moments(cache, Z)
 
     @abc.abstractmethod
     def covariance(self, cache: Any, Z: Array) -> Array:

@@ -47,6 +47,8 @@ class PrimalPosterior(FeaturePosterior):
     alpha: Array
     present: Array
 
+    has_own_features: ClassVar[bool] = True
+
     def coefficients(self) -> Array:
         return self.alpha.astype(self.dtype)
 

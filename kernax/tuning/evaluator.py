@@ -99,6 +99,7 @@ class Evaluator:
     ):
         self.space, self.tick, self.reference = space, tick, 1.0
         self.anchor: tuple[np.ndarray, float] | None = None
+        self._expanded: tuple | None = None
         self._as_given, self._floor_as_given = loss, _floor(space, loss, least_floor)
         leaves = expanded_parameters(space.template)
         self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
@@ -125,7 +126,17 @@ class Evaluator:
 
     def chain(self, vector: np.ndarray) -> np.ndarray:
         """How the expansion's parameters change with the vector."""
-        return np.eye(len(self._free))[:, self._free] * np.exp(vector * self._logarithmic)
+        return np.eye(len(self._free))[:, self._free] * (np.exp(vector * self._logarithmic) * self.space.units)
+
+    def _penalty(self, vector: np.ndarray) -> tuple[Array, Array, Array]:
+        """A quadratic penalty is expanded once, which is exact everywhere."""
+        if self._expanded is None:
+            found = self.space.expand_penalty(vector)
+            self._expanded = (vector, *found) if self.space.has_quadratic_penalty and np.isfinite(found[0]) else None
+            return found
+        origin, penalty, pull, stiffness = self._expanded
+        change = stiffness * (step := vector - origin)
+        return penalty + step @ (pull + change / 2), pull + change, stiffness
 
     def _value(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model = model_at(self.space, self._as_given, self._floor_as_given, vector)[0]
@@ -136,7 +147,7 @@ class Evaluator:
             model, (loss, gradient, curvature) = evaluate(vector)
             self.tick()
             value, slope = self.loss.in_nats(float(loss), self.reference)
-            penalty, pull, stiffness = self.space.expand_penalty(vector)
+            penalty, pull, stiffness = self._penalty(vector)
             value, gradient = value + float(penalty), slope * gradient + pull
             if self.anchor is not None:
                 offset, sigma = vector - self.anchor[0], self.anchor[1]

@@ -1,8 +1,8 @@
 """What a loss's slope and curvature at one model say: how far tuning has flattered it, and what more it could gain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from kernax.precision import entry_point
 from kernax.solvers.base import HeldOut
 from kernax.solvers.dual.validation import linearise_folds
 from kernax.solvers.rows import Data
-from kernax.tuning.evaluator import Evaluator
+from kernax.tuning.evaluator import Evaluator, Point
 from kernax.tuning.size import idle_parameters
 from kernax.tuning.space import Space
 
@@ -36,6 +36,10 @@ class LeftOut(NamedTuple):
     variance: np.ndarray
     fitted: np.ndarray
 
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(part).all() for part in self)
+
 
 class Local:
     """An objective's second-order expansion in the free parameters, about a model that `Ridge.observing` gave."""
@@ -48,19 +52,28 @@ class Local:
         priors: Mapping,
         frozen: Sequence[str],
         objective: Objective = MarginalLikelihood(),
+        tick: Callable[[], Any] = lambda: None,
     ):
-        self.space = Space.of(model, [*frozen, *idle_parameters(model, data)], {}, priors, False, declared_only=True)
-        self.evaluator = Evaluator(self.space, objective.bind(model, data, data.y.shape[1:]), lambda: None)
-        self.point = self.evaluator(self.space.vector(model))
-        identity, curvature = np.eye(len(self.point.vector)), self.point.curvature
+        held = [*frozen, *idle_parameters(model, data)]
+        self.space = Space.of(model, data, held, {}, priors, False, declared_only=True)
+        self.evaluator = Evaluator(self.space, objective.bind(model, data, data.y.shape[1:]), tick)
+        self.move_to(self.evaluator(self.space.vector(model)))
+
+    def move_to(self, point: Point) -> None:
+        """Expand about another of the evaluator's points."""
+        self.point, identity = point, np.eye(len(point.vector))
         self.covariance = 0 * identity
-        if curvature is not None and np.isfinite(self.point.value):
-            self.covariance = np.linalg.inv(curvature + _LEAST_CURVATURE * identity)
+        if point.curvature is not None and np.isfinite(point.value):
+            self.covariance = np.linalg.inv(point.curvature + _LEAST_CURVATURE * identity)
 
     @property
     def log_evidence(self) -> float:
-        """log p(y) with the parameters integrated out, by Laplace's approximation. Each must have a prior."""
-        return float(np.linalg.slogdet(2 * np.pi * self.covariance)[1] / 2 - self.point.value)
+        """log p(y) with the parameters integrated out, by Laplace's approximation. Each must have a prior.
+
+        A changepoint's location is not integrated: its optimum is a gap between rows, which has no curvature.
+        """
+        kept = [i for slot in self.space.slots if slot.field != "location" for i in range(slot.start, slot.span.stop)]
+        return float(np.linalg.slogdet(2 * np.pi * self.covariance[np.ix_(kept, kept)])[1] / 2 - self.point.value)
 
     def promises(self, pattern: str) -> bool:
         """A score test: whether tuning the parameters that match should gain clearly more than it would by chance."""

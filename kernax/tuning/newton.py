@@ -5,6 +5,7 @@ from collections.abc import Generator
 import numpy as np
 
 from kernax.tuning.evaluator import Evaluator, Point
+from kernax.tuning.space import Space
 
 # The most that a logarithm may move in one step, at first and at any time.
 _FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
@@ -77,6 +78,14 @@ def descend(
             if np.isfinite(gain):
                 return True, "No step improves the loss beyond its rounding."
             return False, "The loss still falls, but towards parameters where K + λI cannot be factored."
+
+
+def promised_gain(space: Space, point: Point) -> float:
+    """The nats that a point's curvature expects of one long step."""
+    assert point.curvature is not None
+    low, high = (np.clip(end - point.vector, -_LARGEST_RADIUS, _LARGEST_RADIUS) for end in (space.lower, space.upper))
+    step = _box_minimum(hessian := _corrected(point.curvature, []), point.gradient, low, high)
+    return float(-step @ (point.gradient + hessian @ step / 2))
 
 
 def _search_beyond(evaluator: Evaluator, point: Point, step: np.ndarray, tol: float) -> Point | None:

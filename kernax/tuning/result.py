@@ -39,9 +39,12 @@ class TuneResult:
 
 
 class TuningInterrupted(KeyboardInterrupt):
-    """Ctrl-C during `tune`. `result` holds the best model so far; at a prompt, it is `sys.last_value.result`."""
+    """Ctrl-C during `tune` or `search`. `result` holds the best model so far.
 
-    def __init__(self, result: TuneResult):
+    At a prompt, it is `sys.last_value.result`.
+    """
+
+    def __init__(self, result: Any):
         super().__init__("Tuning was interrupted. The best model so far is in this exception's `result.model`.")
         self.result = result
 

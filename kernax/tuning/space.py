@@ -15,6 +15,7 @@ from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import to_numpy
 from kernax.snapshots import Snapshot
+from kernax.solvers.rows import Data
 from kernax.tuning.priors import LogNormal
 
 # A positive parameter stays within e^±this, so that its square and its inverse's are finite.
@@ -45,6 +46,7 @@ class Space(Module):
     Attributes:
         template: The model that supplies the frozen values.
         lower, upper: Bounds on the vector.
+        units: What a step of 1 in each entry of the vector is worth, where that is no logarithm.
         limits: For each slot, its bounds in natural units, which a logarithm would round.
         priors: For each slot, the log densities that apply to it.
         snapshot: Of the priors, if any is the user's own.
@@ -53,6 +55,7 @@ class Space(Module):
     template: Ridge
     lower: Array
     upper: Array
+    units: Array
     limits: tuple[tuple[Array, Array], ...]
     priors: tuple[tuple[Callable, ...], ...]
     slots: tuple[Slot, ...] = eqx.field(static=True)
@@ -61,7 +64,13 @@ class Space(Module):
 
     @staticmethod
     def of(
-        model: Ridge, frozen: Iterable[str], bounds: Mapping, priors: Mapping, scale: bool, declared_only: bool = False
+        model: Ridge,
+        data: Data,
+        frozen: Iterable[str],
+        bounds: Mapping,
+        priors: Mapping,
+        scale: bool,
+        declared_only: bool = False,
     ) -> "Space":
         """The space of `model`'s floating-point leaves, less frozen ones, exact zeros and, unless asked, `scale`."""
         leaves = parameters(model)
@@ -83,13 +92,14 @@ class Space(Module):
                 start = slots[-1].span.stop if slots else 0
                 slots.append(Slot(leaf.path, index, start, leaf.value.shape, logarithmic))
                 limits.append(_limits(leaf, bounded[leaf.path], logarithmic))
-        lower, upper = (_flatten(slots, [pair[side] for pair in limits]) for side in (0, 1))
+        units = _units(model, data, leaves, slots)
+        lower, upper = (_flatten(slots, [pair[side] for pair in limits]) / units for side in (0, 1))
         if weighed["scale"] and not scale:
             raise ValueError("priors: scale is not tuned here, so it takes no prior.")
         scale_limits = _limits(Parameter("scale", model.scale, "positive"), bounded["scale"], True)
         scale_limits = (model.scale, model.scale) if "scale" in held else scale_limits
         densities = tuple(tuple(weighed[slot.path]) for slot in slots)
-        space = Space(model, lower, upper, tuple(limits), densities, tuple(slots), scale_limits)
+        space = Space(model, lower, upper, units, tuple(limits), densities, tuple(slots), scale_limits)
         if all(getattr(prior, "closed_form", False) for priors in densities for prior in priors):
             return space
         return replace(space, snapshot=Snapshot(densities, Space.penalty, space, lower))
@@ -104,11 +114,12 @@ class Space(Module):
     def vector(self, model: Ridge) -> np.ndarray:
         """The free values of a model like the template, moved inside the bounds."""
         leaves = jax.tree.leaves(model)
-        return np.clip(_flatten(self.slots, [leaves[slot.leaf] for slot in self.slots]), self.lower, self.upper)
+        vector = _flatten(self.slots, [leaves[slot.leaf] for slot in self.slots]) / self.units
+        return np.clip(vector, self.lower, self.upper)
 
     def values(self, vector: Array) -> list[Array]:
         """Each slot's value in natural units."""
-        values = []
+        values, vector = [], vector * self.units
         for slot, (low, high) in zip(self.slots, self.limits, strict=True):
             value = vector[slot.span].reshape(slot.shape)
             value = xp.exp(value) * (high > 0) if slot.logarithmic else value
@@ -127,23 +138,27 @@ class Space(Module):
         pairs = zip(self.priors, self.values(vector), strict=True)
         return -sum((xp.sum(prior(value)) for priors, value in pairs for prior in priors), xp.zeros(()))
 
+    def _placed(self) -> list[tuple[Slot, Any]]:
+        return [(slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors]
+
+    @property
+    def has_quadratic_penalty(self) -> bool:
+        """Whether every prior is normal in the vector."""
+        return all(getattr(p, "closed_form", False) and p.logarithmic == slot.logarithmic for slot, p in self._placed())
+
     def expand_penalty(self, vector: np.ndarray) -> tuple[Array, Array, Array]:
         """The penalty, its gradient, and its curvature, which is diagonal since priors act entry by entry."""
-        placed: list[tuple[Slot, Any]] = [
-            (slot, prior) for slot, priors in zip(self.slots, self.priors, strict=True) for prior in priors
-        ]
-        if not all(
-            getattr(prior, "closed_form", False) and prior.logarithmic == slot.logarithmic for slot, prior in placed
-        ):
+        placed = self._placed()
+        if not self.has_quadratic_penalty:
             (penalty, gradient), (_, curvature) = to_numpy(_penalty_by_jax(self, vector))
             return penalty, gradient, np.maximum(curvature, 0)
         slopes = np.zeros((2, len(vector)))
         for slot, prior in placed:
             # A prior with more entries than its parameter applies each of them.
             entries = np.arange(len(vector))[slot.span].reshape(slot.shape)
-            entries, *parts = np.broadcast_arrays(entries, *prior.slopes(vector[entries]))
+            entries, *parts = np.broadcast_arrays(entries, *prior.slopes((vector * self.units)[entries]))
             slopes -= [np.bincount(entries.ravel(), part.ravel(), len(vector)) for part in parts]
-        return self.penalty(vector) if placed else np.zeros(()), slopes[0], slopes[1]
+        return self.penalty(vector) if placed else np.zeros(()), slopes[0] * self.units, slopes[1] * self.units**2
 
     def named(self, vector: Array) -> dict[str, Array]:
         """The vector as {path: array}, the form that an Optax optimizer sees."""
@@ -173,6 +188,13 @@ def in_formula(leaf: Parameter) -> bool:
     return leaf.domain in DECLARED and not leaf.path.startswith("solver.")
 
 
+def _units(model: Ridge, data: Data, leaves: list[Parameter], slots: list[Slot]) -> np.ndarray:
+    paths = [leaf.path for leaf in leaves if leaf.role == "position"]
+    spreads = model.kernel.position_units(np.asarray(data.sample(256).X, float)) if paths else []
+    known = dict(zip(paths, spreads, strict=False))
+    return np.array([known.get(slot.path, 1.0) for slot in slots for _ in range(math.prod(slot.shape))])
+
+
 def _flatten(slots: Iterable[Slot], values: list[Array]) -> np.ndarray:
     def coordinates(slot: Slot, value: np.ndarray) -> np.ndarray:
         return np.log(np.clip(value, np.exp(-_LOG_LIMIT), np.exp(_LOG_LIMIT))) if slot.logarithmic else value
@@ -183,7 +205,8 @@ def _flatten(slots: Iterable[Slot], values: list[Array]) -> np.ndarray:
 
 def _matching(pattern: str, leaves: list[Parameter], argument: str) -> list[str]:
     """The paths that a pattern matches, or that lie under one that it matches."""
-    paths = [leaf.path for leaf in leaves]
+    if pattern in (paths := [leaf.path for leaf in leaves]):
+        return [pattern]
     matched = [path for path in paths if fnmatchcase(path, pattern) or fnmatchcase(path, pattern + ".*")]
     if not matched:
         raise ValueError(f"{argument}: {pattern!r} matches no parameter. The model has {', '.join(paths)}.")
@@ -204,6 +227,8 @@ def _by_path(settings: Mapping, leaves: list[Parameter], argument: str) -> dict[
 
 def _limits(leaf: Parameter, pairs: list[Any], logarithmic: bool) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.full(leaf.value.shape, 0.0 if logarithmic else -np.inf), np.full(leaf.value.shape, np.inf)
+    if not pairs and np.all(leaf.value):
+        return low, high
     for pair in pairs:
         try:
             least, most = pair

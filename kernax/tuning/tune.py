@@ -29,6 +29,12 @@ _MOST_STARTS = 10_000
 _FEW_COPIES = 0.05
 
 
+def require_objective(objective: Any) -> None:
+    """Raise unless this can be called as a loss."""
+    if isinstance(objective, type) or not callable(objective):
+        raise ValueError(f"objective must be a loss such as LeaveOneOut(), with its brackets, got {objective!r}.")
+
+
 @entry_point
 def tune(
     model: Ridge,
@@ -87,8 +93,7 @@ def tune(
         raise ValueError(
             "tune runs a Python loop, so it cannot be traced. Under jit or vmap, step an objective yourself."
         )
-    if isinstance(objective, type) or not callable(objective):
-        raise ValueError(f"objective must be a loss such as LeaveOneOut(), with its brackets, got {objective!r}.")
+    require_objective(objective)
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise ValueError(f"optimizer must be an Optax optimizer such as optax.adam(0.05), got {optimizer!r}.")
     for name, count, least in (("starts", starts, 0), ("max_steps", max_steps, 0), ("max_rows", max_rows, 10)):
@@ -105,7 +110,7 @@ def tune(
     model.check_against(data)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
     patterns += idle_parameters(model, data)
-    space_of = partial(Space.of, frozen=patterns, bounds=bounds or {}, priors=priors or {})
+    space_of = partial(Space.of, data=data, frozen=patterns, bounds=bounds or {}, priors=priors or {})
     lam_is_free = space_of(model, scale=True).slot("lam") is not None
     tunes_scale, races_scale = frees_scale(model, objective, data, lam_is_free)
     limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)

@@ -56,7 +56,7 @@ def test_relevance_is_each_columns_share_of_the_spread(model):
 
 
 def test_lengthscales_are_in_the_columns_own_units(model):
-    table = pd.DataFrame({"wave": pd.to_datetime(X[:, 0], unit="h"), "slope": 1000 * X[:, 1], "x": X[:, 2], "same": 2})
+    table = pd.DataFrame({"wave": pd.to_timedelta(X[:, 0], unit="h"), "slope": 1000 * X[:, 1], "x": X[:, 2], "same": 2})
     expected = model.summary().lengthscales * [1 / 24, 1000, 1, 1]
     assert_allclose(KernelRegressor().fit(table, y).summary().lengthscales, expected, rtol=1e-4)
     assert 1 < expected[0] * 24 < 6 and np.isinf(expected[3])

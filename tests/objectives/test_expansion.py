@@ -167,7 +167,7 @@ def test_curvature_takes_leave_one_out_to_its_minimum_in_few_steps():
 )
 def test_the_floor_on_lam_and_the_priors_are_differentiated(prior):
     model = replace(problems.table_model(), lam=np.array(1e-4))
-    space = Space.of(model, (), {}, {"*.lengthscale": prior}, scale=True)
+    space = Space.of(model, None, (), {}, {"*.lengthscale": prior}, scale=True)
     loss = kx.MarginalLikelihood().bind(model, *Data.checked(X, Y, WEIGHT))
     evaluator, vector = Evaluator(space, loss, lambda: None, least_floor=1e-3), space.vector(model)
     expected = [oracles.slope(lambda v: evaluator(v).value, vector, unit, 1e-4) for unit in np.eye(len(vector))]

@@ -86,7 +86,7 @@ def test_the_table_resolves_and_lacks_no_class_that_a_fit_can_hold():
     }
     leaves = classes - {base for cls in classes for base in cls.__mro__[1:]}
     # These live only while a fit or a tuning run does.
-    transient = {"Compiled", "PinnedAfter", "PinnedOwn", "_DirectNystrom", "Custom"}
+    transient = {"Compiled", "PinnedAfter", "PinnedOwn", "_DirectNystrom", "_LessAverage", "Custom"}
     assert {cls.__name__ for cls in leaves if name_of(cls) is None} <= transient
 
 

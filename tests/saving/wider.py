@@ -6,6 +6,7 @@ import pandas as pd
 
 import kernax as kx
 from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
+from kernax.kernels import Growth
 
 X, Y = np.random.RandomState(1).normal(size=(2, 210, 2))
 TABLE = pd.DataFrame({"size": X[:, 0], "kind": ["a", "b", "c"] * 70, "depth": X[:, 1]})
@@ -14,6 +15,9 @@ TARGET = np.sin(2 * X[:, 0]) + (TABLE["kind"] == "b").to_numpy() + 0.1 * Y[:, 0]
 # New rows: near the data, thousands of spreads away from it, and of a category that training never saw.
 Z = np.vstack([Y[:6], [[40.0, 0.0], [0.0, -1e3], [1e6, 1e6]]])
 NEW_TABLE = pd.DataFrame({"size": Z[:, 0], "kind": ["a", "b", "new"] * 3, "depth": Z[:, 1]})
+
+DATES = pd.DataFrame({"month": pd.date_range("2001-01-01", periods=100, freq="MS")})
+SEASON = np.sin(np.arange(72) * np.pi / 6) / 3
 
 
 def batched(solver, kernel):
@@ -42,6 +46,12 @@ def fitted():
         "counts in groups": KernelRegressor(progress=False).fit(
             TABLE[:60], np.exp(TARGET[:60]).round(), groups=np.arange(60) // 4
         ),
+        "a series": KernelRegressor(progress=False).fit(
+            DATES[:72], np.exp(np.arange(72) / 50 + SEASON + Y[:72, 0] / 20)
+        ),
+        "changes": kx.Ridge(kx.Changepoint(kx.RandomWalk(-4.0), Growth(2.0).on(0), 0.2, 0.1, 1), 0.1).fit(
+            X[:30], Y[:30]
+        ),
         "KernelRidge": KernelRidge(0.1, kernel="rbf").fit(X[:30], Y[:30]),
     }
 
@@ -58,5 +68,5 @@ def answers(model):
     summary = model.summary()
     figures = [summary.relevance, summary.lengthscales, np.asarray(summary.error)]
     if isinstance(model, KernelRegressor):
-        return [*model.predict(NEW_TABLE, return_std=True), *figures]
+        return [*model.predict(DATES[70:] if summary.backtest else NEW_TABLE, return_std=True), *figures]
     return [model.predict_proba(NEW_TABLE), *figures]

@@ -74,7 +74,10 @@ class DualPosterior(Posterior):
         return signal + dot(self.trend.basis(Z, dtype), self.solution.beta) + self.trend.offset.astype(dtype)
 
     def moments(self, cache: Factor, Z: Array) -> Array:
-        mean, R, prior, from_trend = _terms(self, Z, False)
+        return self.part_moments(cache, self, Z)
+
+    def part_moments(self, cache: Factor, part: Posterior, Z: Array) -> Array:
+        mean, R, prior, from_trend = _terms(part, Z, False)
         return _moments(cache.sound(), mean, prior, cache.explained_variance(self.system, R, prior), from_trend)
 
     def covariance(self, cache: Factor, Z: Array) -> Array:
