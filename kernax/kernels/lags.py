@@ -12,8 +12,8 @@ from kernax.linalg.slopes import Slope, Tile
 # A tile needs this many entries, and this many for each lag, to repay the bookkeeping.
 _FEWEST_ENTRIES, _ENTRIES_PER_LAG = 1 << 13, 12
 
-# Rows are on a grid if they miss it by no more than so many roundings of the largest.
-_ROUNDINGS = 16
+# Rows are on a grid if they miss it by no more than this share of a step, which is below the least noise of a solve.
+_MISS = 2e-12
 
 
 class Lags:
@@ -28,14 +28,14 @@ class Lags:
         if X.shape[1] != 1 or X.dtype != np.float64 or len(X) * len(Z) < _FEWEST_ENTRIES:
             return None
         both = np.append(X, Z)
-        gaps, rounding = np.diff(np.sort(both)), _ROUNDINGS * np.finfo(float).eps * np.abs(both).max()
-        if not (gaps := gaps[gaps > 1e3 * rounding]).size:
+        if not (gaps := np.diff(np.unique(both))).size:
             return None
         steps = np.rint((both - both.min()) / gaps.min())
         step = np.ptp(both) / steps.max()
         x, z = steps[: len(X)], steps[len(X) :]
         low, count = x.min() - z.max(), np.ptp(x) + np.ptp(z) + 1
-        if _ENTRIES_PER_LAG * count > len(X) * len(Z) or np.abs(both.min() + step * steps - both).max() > rounding:
+        miss = np.abs(step * steps - (both - both.min())).max()
+        if not (_ENTRIES_PER_LAG * count <= len(X) * len(Z) and miss <= _MISS * step):
             return None
         return Lags(step * (low + np.arange(count))[:, None], (x - low).astype(np.intp)[:, None] - z.astype(np.intp))
 

@@ -85,7 +85,7 @@ def test_bad_arguments_are_named(call, message):
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_a_sum_on_a_grid_is_computed_from_its_lags_to_the_same_result(mirrored, monkeypatch):
     rng = np.random.default_rng(0)
-    x, z = (1950 + rng.integers(start, start + 300, (rows, 1)) / 12 for start, rows in ((0, 110), (200, 90)))
+    x, z = (50 + rng.integers(start, start + 300, (rows, 1)) / 12 for start, rows in ((0, 110), (200, 90)))
     kernel = (
         2.0 * kx.RBF(3.0)
         + KERNELS[1]
