@@ -6,6 +6,7 @@ theme: readthedocs
 nav:
   - index.md
   - estimators.md
+  - forecasts.md
   - kernels.md
   - likelihoods.md
   - tuning.md

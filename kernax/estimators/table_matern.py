@@ -31,6 +31,7 @@ class TableMatern(Matern):
     categorical: tuple[int, ...] = eqx.field(static=True, default=())
 
     closed_form: ClassVar[bool] = True
+    keeps_stationarity: ClassVar[bool] = False
 
     def column_lengthscales(self) -> Array:
         """The lengthscale along each column, (d,)."""
