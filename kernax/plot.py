@@ -142,7 +142,8 @@ def components(
     x = _one_column(X, "X")
     grid = _around(x) if grid is None else np.sort(_one_column(grid, "grid"))
     parts = fitted.components(grid, about=x)[: -1 if fitted.model.mean == "constant" else None]
-    titles = [*(names or ()), *(part.name for part in parts[len(names or ()) :])]
+    titles = [] if names is None else list(map(str, names))
+    titles += [part.name for part in parts[len(titles) :]]
     figure = plt.figure(figsize=(6.4, 0.6 + 1.5 * len(parts)), layout="constrained")
     axes = figure.subplots(len(parts), sharex=True, squeeze=False)[:, 0]
     for ax, part, title in zip(axes, parts, titles, strict=False):

@@ -178,3 +178,19 @@ def test_bad_input_is_named_before_any_search(arguments, options, message, monke
     monkeypatch.delattr(Setting, "tick")
     with pytest.raises(ValueError, match=message):
         kx.search(*arguments, **options)
+
+
+def test_a_given_sum_is_named_whole_and_the_noise_is_a_typical_rows():
+    found = kx.search(
+        T[:60], 0.5 * T[:60] + wave(T[:60], 12) + 0.1 * noise(60), 100.0, base_kernels=[kx.Periodic() + kx.Linear()]
+    )
+    assert "a function from (Periodic" in found.describe() and "noise (±0.0" in found.describe()
+
+
+def test_the_product_behind_a_trend_with_an_oscillation_is_found():
+    x, y = problems.trend_with_oscillation()[:2]
+    found = kx.search(
+        x, y, base_kernels=[kx.Linear(1.0), kx.Periodic()], objective=kx.MarginalLikelihood(), mean="zero"
+    )
+    assert {type(part).__name__ for part in found.model.kernel.factors} == {"Constant", "Linear", "Periodic"}
+    assert -found.candidates[0].loss > 0.7

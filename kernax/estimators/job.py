@@ -82,6 +82,13 @@ class Job:
         if estimator.kernel is None:
             self.designer = Designer(*standardised, tried.X, [timeline.input for timeline in self.timelines])
 
+    def use(self, rows: Rows) -> None:
+        """Go on with other targets and weights for the same rows, in the trials too."""
+        self.rows, self.trials.rows = (
+            rows,
+            rows.subset(np.flatnonzero(np.isin(rows.position, self.trials.rows.position))),
+        )
+
     def find_terms(self) -> None:
         """Look for trends and cycles along the timelines, for every design to have."""
         if self.timelines:

@@ -57,7 +57,8 @@ class Member:
     def latent(self, X: np.ndarray, weight: np.ndarray, extra: np.ndarray | float = 0.0) -> Latent:
         """f and the noise of rows of this weight (m,), with an `extra` variance (m, t) in f."""
         latent = self.fit._latent_at(bent(self.bend, X), weight)
-        return latent._replace(variance=latent.variance * (1 if self.doubt is None else self.doubt.at(X)) + extra)
+        variance = latent.variance if self.doubt is None else self.doubt.widened(latent.variance, X)
+        return latent._replace(variance=variance + extra)
 
     def noise_inputs(self) -> list[int]:
         """Those on which a built-in noise depends."""

@@ -14,6 +14,9 @@ _FEWEST_ROWS = 20
 # An extreme is a bound if this share of the rows, and this many, sit on it.
 _PILED_SHARE, _PILED_ROWS = 0.02, 5
 
+# In time, it must also be reached this often.
+_PILED_VISITS = 3
+
 # Whole numbers are counts if a tenth of them are at most this.
 _SMALL_COUNT = 10
 
@@ -58,6 +61,14 @@ class Outcome(NamedTuple):
         """With a reach that is wider by so many of its own widths on each side."""
         low, high = self.reach
         return self._replace(reach=(low - ranges * (high - low), high + ranges * (high - low)))
+
+    def without_plateaus(self, y: np.ndarray) -> "Outcome":
+        """For values (n,) in order of time. An extreme is no bound just because the series once stayed there."""
+        visited = y[np.append(True, np.diff(y) != 0)]
+        low, high = (end != 0 and 0 < np.sum(visited == end) < _PILED_VISITS for end in (self.low, self.high))
+        return self._replace(
+            low=self.low if not low else 0.0 if self.low > 0 else -np.inf, high=np.inf if high else self.high
+        )
 
     def allowing(self, forecast: np.ndarray, y: np.ndarray) -> "Outcome":
         """Without a bound that a forecast crosses and no y has touched: the series may just not have got there yet."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from kernax.estimators.forecast import Forecast
 from kernax.estimators.member import Member, bent, held_latent, typical_held_latent
+from kernax.estimators.rows import Rows
 from kernax.estimators.scatter import Scatter, fitted_scatter, normal_scatter
 from kernax.likelihoods.quadrature import Latent
 from kernax.model import Ridge
@@ -25,8 +26,8 @@ Forecasts = list[tuple[float, Forecast]]
 class Predictor:
     """A view of a `KernelRegressor`. Results are in the units of y. X holds encoded inputs, (m, d)."""
 
-    def __init__(self, estimator: Any):
-        self.estimator, self.outcome, self.sample = estimator, estimator.outcome_, estimator.sample_
+    def __init__(self, estimator: Any, sample: Rows | None = None):
+        self.estimator, self.outcome, self.sample = estimator, estimator.outcome_, sample or estimator.sample_
 
     def held_forecast(self, model: Ridge, bend: Any, left_out: Any) -> Forecast:
         """A model's distributions of the sampled rows, each from the others."""

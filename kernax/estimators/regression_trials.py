@@ -45,6 +45,8 @@ _BENDING: dict[str, Any] = {"tol": 2.0, "max_steps": 20}
 # The rows that another likelihood needs, and a statistic that errors of even size pass once in twenty.
 _ROWS_FOR_NOISE, _UNEVEN = 20, 6.0
 
+_MOST_TIES = 0.2
+
 
 def _rescaled(kernel: Any, variance: float) -> Kernel:
     """A found sum, with the amplitudes for a y of this variance in place of 1."""
@@ -187,7 +189,8 @@ class RegressionTrials:
             self._warp(lead, make)
         noisy = (candidate for candidate in self.trials.found if candidate.model.likelihood.has_noise)
         self._vary_noise(max(noisy, key=lambda candidate: candidate.log_evidence), _UNEVEN)
-        if not plain_only and self._has_wild_rows(lead):
+        # Where y often stays as it was, heavy tails would fit those rows exactly and call all the others wild.
+        if not plain_only and np.mean(np.diff(self.y[:, 0]) == 0) < _MOST_TIES and self._has_wild_rows(lead):
             self.trials.run(self._start(make, StudentT()), tol=0.5, max_steps=_MOST_ROBUST_STEPS)
         best = max(self.trials.found, key=lambda candidate: candidate.log_evidence)
         return best if best.log_evidence > lead.log_evidence + _WORTHWHILE else None

@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.special import softmax
 
 from kernax.engine import engine
@@ -11,6 +12,7 @@ from kernax.estimators.default_kernel import Design
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
 from kernax.estimators.regression_trials import RegressionTrials
+from kernax.estimators.rows import Rows
 from kernax.estimators.timeline import Timeline
 from kernax.estimators.trials import Candidate
 from kernax.likelihoods import Gaussian, Likelihood, Warped
@@ -35,6 +37,10 @@ _TEMPERATURE = 2.0
 _EXPLORED_NATS = 8.0
 
 
+# A spike is this many times the step between neighbours that one in ten exceeds, and at most this share of rows are.
+_SPIKE, _MOST_SPIKES = 6.0, 0.02
+
+
 class Scale(NamedTuple):
     """A fixed transform of y, with the search on it and the logarithm of its Jacobian there."""
 
@@ -45,6 +51,24 @@ class Scale(NamedTuple):
     @property
     def score(self) -> float:
         return min((trial.score for trial in self.explorer.ranked()), default=np.inf) - self.log_jacobian
+
+
+def without_spikes(rows: Rows) -> Rows:
+    """The rows, with next to no weight on the rare one that stands far above or below both its neighbours.
+
+    Under normal noise, one such row would hide every pattern. It takes a neighbour's y, so as to set no prior.
+    Of a positive y, it must stand out in logarithms too.
+    """
+    y, sizes = rows.y[order := np.argsort(rows.X[:, 0], kind="stable"), 0], []
+    for values in (y, *([np.log(y)] if y.min() > 0 else [])):
+        usual = np.quantile(np.abs(np.diff(values)), 0.9)
+        sizes.append(np.abs(values - median_filter(values, 3, mode="nearest")) / (usual or np.inf))
+    if not 0 < (spikes := np.min(sizes, axis=0) > _SPIKE).sum() <= max(1, _MOST_SPIKES * len(y)):
+        return rows
+    weight, tamed = rows.weight.copy(), rows.y.copy()
+    tamed[order[spikes], 0] = median_filter(y, 3, mode="nearest")[spikes]
+    weight[order[spikes]] /= (10 * sizes[0][spikes]) ** 2
+    return rows._replace(y=tamed, weight=weight)
 
 
 def _explore(scales: list[Scale]) -> None:
@@ -93,7 +117,7 @@ class Series:
         y, (low, high) = self.job.rows.y, np.quantile(self.y, [0.1, 0.9])
         if self.outcome.whole or not 0 < y.min() < 0.95 * y.max() or low == high:
             return []
-        zero, least = self.outcome.encode(np.array([[0.0], [1e-3 * y.min()]]), Gaussian())[:, 0]
+        zero, least = self.outcome.encode(np.array([[0.0], [1e-6 * y.min()]]), Gaussian())[:, 0]
         centre, width = (2 * zero - low - high) / (high - low), 2 * (least - zero) / (high - low)
         return [Warped(power=_LOG_POWER, centre=centre, width=width, anchors=[low, high, 0.0])]
 

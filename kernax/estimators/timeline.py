@@ -104,11 +104,12 @@ def add_found_terms(designer: Designer, timelines: list[Timeline], rows: Rows, t
     Returns the doubt along the first that has any.
     """
     centre, spread = moments(rows.y, rows.weight)
-    if not spread.all():
+    if not spread.any():
         return None
-    left, doubts = (rows.y - centre) / spread, []
+    left, tried = (((y - centre)[:, spread > 0] / spread[spread > 0]) for y in (rows.y, trials.rows.y))
     if rows.X.shape[1] > 1:
-        left = left - _effects(designer, timelines, rows, trials, (trials.rows.y - centre) / spread)
+        left = left - _effects(designer, timelines, rows, trials, tried)
+    doubts = []
     for timeline in timelines:
         times, which = np.unique(rows.X[:, timeline.input], return_inverse=True)
         weight = np.bincount(which, rows.weight)
@@ -132,7 +133,7 @@ def _effects(designer: Designer, timelines: list[Timeline], rows: Rows, trials: 
         design = design.plus(_on(start, timeline.input), "")
     apart = Trials(trials.rows, (), trials.progress, trials.seed)
     if (tuned := apart.run(Candidate.of(design, Gaussian(), y, 1.0), tol=1.0)) is None:
-        return np.zeros_like(rows.y)
+        return np.zeros((len(rows.y), 1))
     (model, data), effects = apart.observed(tuned), tuned.model.kernel
     for _ in timelines:
         effects = effects.additive_terms()[0]

@@ -126,7 +126,7 @@ RECORDS: dict[str, Record] = {
     **_open("kernax.estimators", "KernelRegressor KernelClassifier KernelRidge"),
     **_plain("tuning.local", LeftOut="mean variance fitted"),
     **_plain("estimators.member", Member="words fit bend share left_out interval_share calibration doubt"),
-    **_plain("structure.doubt", Doubt="column low high distances factors"),
+    **_plain("structure.doubt", Doubt="column low high distances factors drift"),
     **_plain("estimators.scatter", Scatter="factor knots widths shape"),
     **_plain("estimators.softmax", Softmax="sharpness offsets"),
     **_plain("estimators.outcome", Outcome="centre unit low high whole reach"),

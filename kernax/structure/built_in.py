@@ -56,6 +56,7 @@ class BuiltIn(Moves):
         structure, scan = trial.structure, Scan(trial.point.model, self.setting.data)
         for axis in self.axes.values():
             yield from (structure.plus(term) for net, term in self._cycles(structure, scan, axis, 2) if net > 0)
+            yield from self._bends(structure, scan, axis, 0.0)
         yield from self._steps(structure, scan, 0.0)
         cycles = [(index, term) for index, term in enumerate(structure.terms) if term.kind == "cycle"]
         for index, term in cycles:
@@ -114,8 +115,8 @@ class BuiltIn(Moves):
             yield from (lasting.plus(term), lasting.plus(term, self._term(axis.smooth())), structure.plus(term))
         yield from map(structure.plus, self._halves(cycles[:1], axis))
 
-    def _bends(self, structure: Structure, scan: Scan, axis: Axis) -> Iterator[Structure]:
-        if peak := scan.bend(axis):
+    def _bends(self, structure: Structure, scan: Scan, axis: Axis, slack: float = np.inf) -> Iterator[Structure]:
+        if (peak := scan.bend(axis)) and peak.gain + slack > axis.bend(peak.place)[1].cost:
             yield structure.plus(self._term(*axis.bend(peak.place), start=peak.variance))
 
     def _halves(self, terms: list[Term], axis: Axis) -> Iterator[Term]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernax.arrays import Array
 from kernax.model import Ridge
 from kernax.solvers import SolverError
 from kernax.structure.bases import Axis
@@ -17,18 +18,23 @@ _DRAWS = 8
 
 
 class Doubt(NamedTuple):
-    """What multiplies f's variance at these `distances` outside [low, high] along one column."""
+    """What multiplies f's variance at these `distances` outside [low, high] along one column.
+
+    Steps that have been seen may come again, which adds the variance `drift` for each unit of distance.
+    """
 
     column: int
     low: float
     high: float
     distances: np.ndarray
     factors: np.ndarray
+    drift: float
 
-    def at(self, X: np.ndarray) -> np.ndarray:
-        """The factor (m, 1) at each row."""
+    def widened(self, variance: Array, X: np.ndarray) -> Array:
+        """f's variance (m, t) at the rows X, with the doubt."""
         x = X[:, [self.column]]
-        return np.interp(np.maximum(self.low - x, x - self.high), self.distances, self.factors)
+        distance = np.maximum(np.maximum(self.low - x, x - self.high), 0)
+        return variance * np.interp(distance, self.distances, self.factors) + self.drift * distance
 
 
 def ahead(axis: Axis) -> np.ndarray:
@@ -70,7 +76,10 @@ def measure(
     excess, signal = (np.reshape(part, (_HORIZONS, -1)).mean(axis=1) for part in (total / size**2 - 1, shares @ signal))
     factors = 1 + np.nan_to_num(excess.clip(0) / signal, posinf=0)
     distances = np.append(0, np.geomspace(axis.gap, 2 * axis.span, _HORIZONS))
-    return Doubt(axis.column, axis.low, axis.high, distances, np.append(1, factors)), centre
+    steps = [sum(term.variance for term in trial.structure.terms if term.kind == "after") for trial in trials]
+    return Doubt(
+        axis.column, axis.low, axis.high, distances, np.append(1, factors), float(shares @ steps / axis.span)
+    ), centre
 
 
 def _on_y(link: Callable, mean: np.ndarray, variance: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:

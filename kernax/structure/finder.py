@@ -50,6 +50,7 @@ class Candidate:
     _structure: Structure = field(repr=False)
     _columns: tuple[tuple[str, float], ...] = field(repr=False)
     _sizes: tuple[float, ...] = field(repr=False)
+    _noise: float = field(repr=False)
 
     def terms(self, unit: str | None = None) -> list[str]:
         """Each additive term of the model's kernel in words, in the kernel's order. `unit` is that of X."""
@@ -58,11 +59,13 @@ class Candidate:
 
     def describe(self, unit: str | None = None) -> str:
         """The model in plain words, with each term's standard deviation over the data. `unit` is that of X."""
-        noise = number(float(np.sqrt(self.model.lam)), 2)
+        noise, level = number(self._noise, 2), "0" if self.model.mean == "zero" else "a constant"
         if not self._sizes:
-            return f"No structure was found: y is noise of standard deviation {noise} about a constant."
+            return f"No structure was found: y is noise of standard deviation {noise} about {level}."
         lines = [f"- {words} (±{number(size, 2)})" for words, size in zip(self.terms(unit), self._sizes, strict=True)]
-        return "\n".join(["y is the sum of a constant and:", *lines, f"- noise (±{noise})"])
+        return "\n".join(
+            ["y is the sum of:" if level == "0" else "y is the sum of a constant and:", *lines, f"- noise (±{noise})"]
+        )
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ def search(
     *,
     base_kernels: Sequence[Kernel] | None = None,
     objective: Objective | Callable | None = None,
+    mean: str = "constant",
     progress: bool = True,
     seed: int = 0,
 ) -> SearchResult:
@@ -112,6 +116,7 @@ def search(
         sample_weight: A number or (n,).
         base_kernels: By default smooth, rough, random-walk, linear and periodic ones on each column.
         objective: As in `tune`. The five most probable structures are tuned on it, and ranked by it.
+        mean: The model's: "constant" or "zero".
         progress: Whether to show a bar on runs of more than a few seconds.
         seed: Seeds the choice of 1,024 rows on which a larger set is searched.
 
@@ -127,6 +132,8 @@ def search(
     """
     if transforming():
         raise ValueError("search runs a Python loop, so it cannot be traced.")
+    if mean not in ("constant", "zero"):
+        raise ValueError(f'mean must be "constant" or "zero", got {mean!r}. A trend is found as a term.')
     if objective is not None:
         require_objective(objective)
     whole, axes, kernels = _checked(X, y, sample_weight, base_kernels)
@@ -135,7 +142,7 @@ def search(
     columns = tuple(zip(names, np.ptp(whole.X, axis=0).tolist(), strict=True))
     with show_progress(progress), progress_bar("Searching", unit=" evaluations") as bar:
         rows = whole.subset(telling_rows(whole, SEARCH_ROWS, np.random.default_rng(seed)))
-        setting = Setting(rows, bar.update)
+        setting = Setting(rows, bar.update, mean)
         moves = BuiltIn(setting, axes, whole) if kernels is None else Given(setting, axes, kernels)
         explorer = Explorer(
             moves, lambda trial: bar.set_postfix_str(f"{len(trial.start.terms)} terms, loss {trial.score:.6g}", False)
@@ -143,7 +150,9 @@ def search(
 
         def result(ranked: list[tuple[Structure, float]]) -> SearchResult:
             found = (_candidate(setting, structure, loss, columns) for structure, loss in ranked)
-            return SearchResult(tuple(found), setting.evaluations)
+            # Different starts may have ended alike.
+            distinct = {tuple(each.terms()): each for each in reversed(list(found))}
+            return SearchResult(tuple(sorted(distinct.values(), key=lambda each: each.loss)), setting.evaluations)
 
         def explored() -> list[tuple[Structure, float]]:
             return [(trial.structure, trial.score) for trial in explorer.ranked()[:_RANKED]]
@@ -151,8 +160,10 @@ def search(
         def tuned(structure: Structure) -> tuple[Structure, float]:
             model, priors = setting.model(structure)
             held, priors = held_and_priors(priors)
-            options = {"priors": priors} if objective is None else {"objective": objective}
-            end = tune(replace(model, solver=Auto()), X, y, sample_weight, frozen=held, starts=0, seed=seed, **options)
+            options: dict = {"priors": priors} if objective is None else {"objective": objective}
+            # The scans have chosen among the optima of the built-in kernels, but not of a user's.
+            options["starts"] = 0 if kernels is None or objective is None else None
+            end = tune(replace(model, solver=Auto()), X, y, sample_weight, frozen=held, seed=seed, **options)
             return structure.tuned(end.model.kernel.additive_terms()[1:], end.model.lam), end.loss
 
         try:
@@ -203,6 +214,7 @@ def _candidate(setting: Setting, structure: Structure, loss: float, columns: tup
     sizes = [float(np.sqrt(np.mean(np.var(term.kernel.matvec(X, X, alpha), axis=0)))) for term in structure.terms]
     order = np.argsort(sizes)[::-1]
     structure = structure.keeping(structure.terms[index] for index in order)
-    terms = tuple(term.kernel for term in structure.terms) or (Constant(setting.variance),)
+    terms = tuple(term.kernel for term in structure.terms) or (Constant(setting.variance * (setting.mean != "zero")),)
     model = replace(model, kernel=Sum(terms) if len(terms) > 1 else terms[0], solver=Auto())
-    return Candidate(model, float(loss), structure, columns, tuple(sizes[index] for index in order))
+    noise = float(np.sqrt(structure.lam / np.median(weight)))
+    return Candidate(model, float(loss), structure, columns, tuple(sizes[index] for index in order), noise)

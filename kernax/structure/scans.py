@@ -44,7 +44,9 @@ class Scan:
         self.X, matrix = np.asarray(data.X), np.array(model.kernel.runnable().block(data.X, data.X, float))
         matrix[np.diag_indices(len(matrix))] += model.lam / data.weight
         self.precision = np.nan_to_num(lapack.inverse_from_root(lapack.upper_root(matrix)))
-        self.alpha = np.asarray(dot(self.precision, (data.y - data.y.mean(axis=0)) / np.sqrt(model.scale)))
+        self.alpha = np.asarray(
+            dot(self.precision, (data.y - data.y.mean(axis=0) * (model.mean != "zero")) / np.sqrt(model.scale))
+        )
 
     def _scores(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(φᵀα)², as a mean over the outputs, and φᵀPφ, for each column φ."""

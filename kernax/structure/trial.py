@@ -40,11 +40,11 @@ class Setting:
         roughness: Half the mean squared step between neighbouring rows, over the variance: 1 for noise.
     """
 
-    def __init__(self, data: Data, tick: Callable[[], Any]):
+    def __init__(self, data: Data, tick: Callable[[], Any], mean: str = "constant"):
         # Weights that are further apart than this would leave the likelihood without its curvature.
         data = data._replace(weight=np.minimum(data.weight, HEAVY_RATIO * light_weight(np.asarray(data.weight))))
         self.data, self.report, self.evaluations = data, tick, 0
-        sizes = (data.y - data.y[0]).var(axis=0)
+        self.mean, sizes = mean, np.mean(data.y**2, axis=0) if mean == "zero" else (data.y - data.y[0]).var(axis=0)
         self.output = int(sizes.argmax())
         self.variance = float(sizes.mean()) or 1.0
         self.scale = np.where(sizes > 0, sizes / self.variance, 1.0).squeeze()
@@ -58,8 +58,8 @@ class Setting:
 
     def model(self, structure: Structure) -> tuple[Ridge, dict[str, LogNormal | None]]:
         """A structure's model, and its priors by path. None holds a value fixed."""
-        kernel, priors = structure.after(Constant(_LEVEL * self.variance))
-        model = Ridge(kernel, structure.lam, "constant", Cholesky(), self.scale)
+        kernel, priors = structure.after(Constant(_LEVEL * self.variance * (self.mean != "zero")))
+        model = Ridge(kernel, structure.lam, self.mean, Cholesky(), self.scale)
         return model, priors | {"kernel.terms.0.value": None, "lam": self.noise}
 
 

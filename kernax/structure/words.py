@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernax.kernels import OnColumns, Sum
+from kernax.kernels.algebra import bracketed
 from kernax.structure.terms import Factor, Term
 
 _TIME_WORD = re.compile(r"(year|quarter|month|week|day|hour|minute|second)s?", re.IGNORECASE)
@@ -69,12 +71,10 @@ def _noun(factor: Factor, measures: Sequence[Measure]) -> str:
         case "joint":
             return f"a smooth function of {', '.join(measure.name for measure in measures)}"
         case "given":
-            periods = [np.ravel(part.period) for part in kernel.nested_kernels() if hasattr(part, "period")]
-            return (
-                f"a cycle of {length(periods[0][0])}"
-                if periods and periods[0].size == 1
-                else f"a function from {kernel}"
-            )
+            inner = kernel.kernel if isinstance(kernel, OnColumns) else kernel
+            if np.size(getattr(inner, "period", ())) == 1:
+                return f"a cycle of {length(inner.period.item())}"
+            return f"a function from {bracketed(kernel, Sum)}"
     return f"{factor.kind} variation over about {length(float(f'{kernel.lengthscale:.2g}'))}"
 
 

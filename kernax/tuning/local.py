@@ -78,7 +78,8 @@ class Local:
     def promises(self, pattern: str) -> bool:
         """A score test: whether tuning the parameters that match should gain clearly more than it would by chance."""
         matched = [fnmatchcase(slot.path, pattern) for slot in self.space.slots for _ in np.ndindex(slot.shape)]
-        stiffness = self.space.expand_penalty(self.point.vector)[2]
+        # A direction that nothing holds can gain nothing by chance.
+        stiffness = np.maximum(self.space.expand_penalty(self.point.vector)[2], _LEAST_CURVATURE)
         chance = max(np.sum(1 - stiffness * self.covariance.diagonal(), where=matched), 0) / 2
         return bool(self.point.gradient @ self.covariance @ self.point.gradient / 2 > chance + 3 * chance**0.5 + 1)
 

@@ -141,3 +141,51 @@ def test_ctrl_c_in_the_search_leaves_a_model(monkeypatch):
         (model := KernelRegressor()).fit(MONTHS[:120], (LEVEL * np.exp(0.02 * noise(144)))[:120])
     assert_allclose(model.predict(MONTHS[120:126]), LEVEL[120:126], rtol=0.1)
     assert "Interrupted" in model.summary().trouble[0]
+
+
+SEASONAL = 50 + 0.5 * STEP[:72] + 8 * np.sin(STEP[:72] * np.pi / 6)
+
+
+@pytest.mark.parametrize(("spike", "offset"), [(700, -100), (5000, 0), (-1e6, 0)])
+def test_one_spike_hides_no_pattern_and_is_named(spike, offset):
+    y = np.where(STEP[:60] == 30, spike, SEASONAL[:60] + noise(60)) + offset
+    model = KernelRegressor().fit(MONTHS[:60], y)
+    low, high = model.predict_interval(MONTHS[60:72])
+    assert rmse(model.predict(MONTHS[60:72]), SEASONAL[60:] + offset) < 1.5 and np.max(high - low) < 12
+    assert "row 30" in " ".join(model.summary().trouble)
+
+
+def test_a_spike_in_every_year_is_a_season():
+    truth = 10 + 50.0 * (STEP[:72] % 12 == 11)
+    assert_allclose(
+        KernelRegressor().fit(MONTHS[:60], truth[:60] + noise(60)).predict(MONTHS[60:72]), truth[60:], atol=3
+    )
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        np.append(np.zeros(48), 20 + 3 * noise(24, 2)),
+        np.append(np.zeros(55), 3.0 * np.arange(17)),
+        np.repeat([9.99, 10.99, 12.49, 12.99, 14.99, 15.99], 12),
+    ],
+    ids=["launch", "ramp", "staircase"],
+)
+def test_rows_that_never_changed_do_not_promise_that_none_will(y):
+    low, high = KernelRegressor().fit(MONTHS[:60], y[:60]).predict_interval(MONTHS[60:72])
+    assert np.mean((low <= y[60:]) & (y[60:] <= high)) >= 0.7
+
+
+@pytest.mark.parametrize("rows", [15, 72])
+def test_a_decay_tends_to_zero_from_above(rows):
+    model = KernelRegressor().fit(MONTHS[:rows], 100 * np.exp(-7 * STEP[:rows] / rows + 0.05 * noise(rows)))
+    later = pd.DataFrame({"month": pd.to_datetime(["2000", "2010", "2200"])})
+    assert (
+        np.all((model.predict(later) >= 0) & (model.predict(later) < 0.1))
+        and model.predict_interval(later)[0].min() >= 0
+    )
+
+
+def test_a_constant_output_does_not_stop_the_search():
+    model = KernelRegressor().fit(MONTHS[:60], np.column_stack([SEASONAL[:60] + noise(60), np.zeros(60)]))
+    assert_allclose(model.predict(MONTHS[60:72]), np.column_stack([SEASONAL[60:], np.zeros(12)]), atol=3)
