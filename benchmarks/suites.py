@@ -138,8 +138,10 @@ def gpu() -> Iterator[Case]:
     yield product("gpu-product-d8", targets=(seconds(1),))  # 1e12 kernel values a second
     yield product("gpu-product-d64", d=64, targets=(seconds(1e12 / 3e11), speedup(2)))
     yield case("gpu-fit-n50000", "fit", 50_000, solver="Cholesky", peers=("torch",))
-    yield case("gpu-fit-n50000-float32", "fit", 50_000, dtype="float32", reference=("gpu-fit-n50000", 1e-2))
-    yield case("gpu-fit-n100000", "fit", 100_000, targets=(seconds(12),))
+    yield case(
+        "gpu-fit-n50000-float32", "fit", 50_000, solver="Cholesky", dtype="float32", reference=("gpu-fit-n50000", 1e-2)
+    )
+    yield case("gpu-fit-n100000", "fit", 100_000, solver="Cholesky", targets=(seconds(12),))
     yield kin40k(
         "gpu-kin40k", "tune_predict", kernel="matern52", peers=("gpytorch-cg",), targets=(seconds(10), speedup(5)),
         compare="error", tolerance=0.02, at_most=0.08, timeout=60, peer_timeout=55,

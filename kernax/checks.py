@@ -27,7 +27,7 @@ def as_numbers(value: Any, name: str) -> Array:
         # pandas' own missing value does not convert to a float.
         value = np.where(value.isna(), np.nan, value.astype(object))
     try:
-        array = value if _checked_on_device(value) else concrete(value)
+        array = concrete(value)
         if array is None:
             return jnp.asarray(value)
         if array.dtype == object:
@@ -36,8 +36,7 @@ def as_numbers(value: Any, name: str) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers, with none missing: {error}") from error
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
-    if isinstance(array, np.ndarray):
-        _require_finite(np.atleast_1d(array), name)
+    _require_finite(np.atleast_1d(array), name)
     return array
 
 
@@ -90,12 +89,6 @@ def require_faithful_integers(value: Any, name: str) -> None:
                 f"rounds by up to {steps.max() / 2:.0f}, too much for their spacing. Subtract one of them from all, in "
                 "training and in prediction alike."
             )
-
-
-def _checked_on_device(value: Any) -> bool:
-    """Whether `value` is finite and on an accelerator, from where only a faulty array need be fetched."""
-    on_accelerator = isinstance(value, jax.Array) and not transforming() and jax.default_backend() != "cpu"
-    return on_accelerator and bool(jnp.isfinite(value).all())
 
 
 def _require_finite(array: np.ndarray, name: str) -> None:

@@ -5,12 +5,16 @@ import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
 
 # Needs below this are met without asking the system.
 _SMALL_BYTES = 1 << 26
+
+# What a card is taken to hold when its allocator keeps no count, as XLA_PYTHON_CLIENT_ALLOCATOR=platform does not.
+_UNREPORTED_BYTES = 8 << 30
 
 # Linux ends a process at 65,530 memory maps, and one job's programs can take a thousand.
 _MOST_MAPS = 45_000
@@ -21,17 +25,31 @@ _CGROUP_2 = "", "memory.max", "memory.current", ("inactive_file", "active_file",
 _CGROUP_1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
 
 
+def default_device() -> Any:
+    """Where JAX now computes. `jax.default_device` may name a device or a platform."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if hasattr(chosen, "platform") else jax.local_devices(backend=chosen)[0]
+
+
 def on_cpu() -> bool:
     """Whether JAX computes on the CPU."""
-    return jax.default_backend() == "cpu"
+    return default_device().platform == "cpu"
+
+
+@functools.cache
+def host_device() -> Any:
+    """JAX's CPU, or None if JAX_PLATFORMS leaves it out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
 
 
 def free_memory() -> int:
     """Bytes that the default device can still allocate, within any limit on its container, job or service."""
-    if not on_cpu():
-        stats = jax.local_devices()[0].memory_stats()
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return min([psutil.virtual_memory().available, *_cgroup_room(Path("/"))])
+    if on_cpu():
+        return min([psutil.virtual_memory().available, *_cgroup_room(Path("/"))])
+    stats = default_device().memory_stats() or {}
+    return stats.get("bytes_limit", _UNREPORTED_BYTES) - stats.get("bytes_in_use", 0)
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

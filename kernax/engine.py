@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.arrays import Array, transforming
-from kernax.device import on_cpu
+from kernax.device import host_device, on_cpu
 from kernax.precision import broadcasting
 from kernax.threads import one_thread
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _SMALL_ROWS = 1999
 
 # (most rows, most cost of a kernel value, an RBF's being 1) for the host to factor. Up to the last, it is as quick as
-# compiled code; the others save a longer wait.
+# code compiled for a CPU; the others save a longer wait, and hold beside a card too.
 _FACTORING_LIMITS = ((512, 256), (1024, 64), (_SMALL_ROWS, 16), (4096, 1))
 
 # The most kernel values, each of an RBF's cost, that the host computes for one call. XLA computes them four times as
@@ -47,14 +47,15 @@ def engine(host: bool) -> Iterator[None]:
 
 
 def host_available() -> bool:
-    """Whether the host may take a job: the arrays are concrete, and JAX has no quicker device."""
-    return not transforming() and on_cpu()
+    """Whether the host may take a job: the arrays are concrete."""
+    return not transforming()
 
 
 def host_factors(kernel: Any, X: Array) -> bool:
     """Whether the host should factor the kernel matrix of these rows."""
     cost = kernel.host_cost(X.shape[1]) if host_available() else np.inf
-    return any(len(X) <= rows and cost <= most for rows, most in _FACTORING_LIMITS)
+    limits = _FACTORING_LIMITS if on_cpu() else _FACTORING_LIMITS[:-1]
+    return any(len(X) <= rows and cost <= most for rows, most in limits)
 
 
 def host_computes(kernel: Any, rows: int, X: Array) -> bool:
@@ -72,6 +73,16 @@ def program(function: Callable, **options: Any) -> Callable:
     """A function written in `xp`, to be run by the present engine. `options` are `jax.jit`'s."""
     compiled = jax.jit(function, **options)
     return lambda *arguments: (function if on_host() else compiled)(*arguments)
+
+
+def nearby(compiled: Callable) -> Callable:
+    """A small jitted function that the host calls for each tile or step, run on the CPU to spare a card's transfers."""
+
+    def call(*arguments: Any) -> Any:
+        with jax.default_device(host_device()) if on_host() and not on_cpu() else contextlib.nullcontext():
+            return compiled(*arguments)
+
+    return call
 
 
 def resident(tree: T) -> T:

@@ -24,6 +24,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 import jax
 
+from tests.problems import without_host
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")
 
@@ -47,7 +49,7 @@ def either_engine(request):
     """Run once as small jobs do, and once by XLA, as large jobs and accelerators do."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "XLA":
-            patch.setattr("kernax.engine.on_cpu", lambda: False)
+            without_host(patch)
         yield request.param
 
 

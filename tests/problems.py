@@ -71,3 +71,11 @@ def composed_kernel():
         + kx.RationalQuadratic(0.8, 1.5).after(layer)
         + kx.Polynomial(2, 0.2, 0.7) * Cauchy(2.0)
     )
+
+
+def without_host(patch):
+    """Give every job to XLA, however small."""
+    patch.setattr("kernax.engine._FACTORING_LIMITS", ())
+    patch.setattr("kernax.engine._MOST_VALUES", -1)
+    patch.setattr("kernax.engine._MOST_VALUES_IF_LARGE", -1)
+    patch.setattr("kernax.solvers.primal.host_available", lambda: False)

@@ -28,11 +28,11 @@ FINITE = kx.Polynomial(2).after(LAYER)
 @pytest.fixture(scope="module", autouse=True)
 def as_on_a_card():
     """Make kernax choose its accelerator's sizes and budgets. Programs traced under other sizes must not be reused."""
-    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        patch.setattr(jax, "local_devices", lambda: [card])
+        patch.setattr("kernax.device.default_device", lambda: card)
+        problems.without_host(patch)
         yield
     jax.clear_caches()
 

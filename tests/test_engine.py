@@ -64,7 +64,7 @@ def test_a_fit_from_the_host_serves_xla_and_transforms(x64, monkeypatch, rows):
     fit, expected = model.fit(X, y, weight), oracles.posterior(model, X, y, Z, weight)
     variance = np.diag(expected.covariance)[:, None] * model.scale
     assert_allclose(jax.jit(kx.Fit.variance)(fit, Z), variance, rtol=1e-8)
-    monkeypatch.setattr("kernax.engine.on_cpu", lambda: False)
+    problems.without_host(monkeypatch)
     assert_allclose(fit.predict(Z), expected.mean, rtol=1e-9)
     assert_allclose(fit.variance(Z), variance, rtol=1e-8)
 

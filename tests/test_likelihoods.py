@@ -18,7 +18,7 @@ import kernax as kx
 from kernax.kernels.pieces import Pieces
 from kernax.likelihoods.heteroscedastic import Ramps
 from kernax.objectives.base import expanded_parameters
-from tests import oracles
+from tests import oracles, problems
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.uniform(-2, 2, (40, 2)), RNG.uniform(-2, 2, (3, 2))
@@ -65,7 +65,8 @@ def case(name, kernel=KERNEL, mean="constant", **options):
 
 @pytest.mark.parametrize("host", [True, False])
 def test_bernoulli_is_scikit_learns_laplace_classifier(host, monkeypatch):
-    monkeypatch.setattr("kernax.engine.on_cpu", lambda: host)
+    if not host:
+        problems.without_host(monkeypatch)
     y = CASES["Bernoulli"][1]
     theirs = GaussianProcessClassifier(3.0 * gp.RBF([1.0, 2.0]), optimizer=None).fit(X, y)
     model = case("Bernoulli", mean="zero")[0]

@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 
 from kernax.checks import as_levels, as_numbers, as_weights
-from kernax.estimators import diagnosis, stacking
+from kernax.estimators import diagnosis, series, stacking
 from kernax.estimators.base import TunedEstimator
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
@@ -18,7 +18,6 @@ from kernax.estimators.predictor import Predictor
 from kernax.estimators.regression_trials import RegressionTrials
 from kernax.estimators.rows import Rows, merge_copies, moments
 from kernax.estimators.scatter import Scatter
-from kernax.estimators.series import Series, without_spikes
 from kernax.estimators.summary import Summary
 from kernax.estimators.trials import Candidate
 from kernax.estimators.validation import group_codes, numeric_targets, require_fitted
@@ -35,8 +34,8 @@ _ROWS_TO_CHOOSE = 20
 # The levels at whose quantiles the members are compared.
 _COMPARED = np.array([0.04, 0.25, 0.5, 0.75, 0.96])[:, None, None]
 
-# How many times y's range a forecast may go beyond it: for a series, and for a table with a trend.
-_SERIES_REACH, _TABLE_REACH = 1e30, 10.0
+# How many times y's range a table's forecast may go beyond it.
+_TABLE_REACH = 10.0
 
 # Rows whose quantiles are found at a time.
 _FORECAST_ROWS = 4096
@@ -174,7 +173,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             scatter = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2 if lam is None else 1.0))
             return [Chosen(self._tune_one(job, likelihood, lam), calibration=scatter)]
         is_free = not job.is_steered and rows.y.shape[1] == 1 and self.likelihood == "auto" and lam is None
-        if is_free and job.timelines and rows.X.shape[1] == 1 and (chosen := self._as_series(job)):
+        if is_free and job.timelines and rows.X.shape[1] == 1 and (chosen := series.choose(self, job)):
             return chosen
         job.find_terms()
         if job.doubt is not None:
@@ -191,31 +190,6 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         if job.is_large:
             return [Chosen(job.tune_on_all(flexible))]
         return self._weighed(search)
-
-    def _as_series(self, job: Job) -> list[Chosen]:
-        self.outcome_ = self.outcome_.reaching(_SERIES_REACH)
-        if self.time_column_ is not None:
-            self.outcome_ = self.outcome_.without_plateaus(job.rows.y[:, 0])
-        if not self.outcome_.whole:
-            job.use(without_spikes(job.rows))
-        with job.searching():
-            chosen, job.doubt, ahead = Series(job, job.timelines[0], self.outcome_).chosen()
-        on_logs = sum(each.share for each in chosen if "likelihood" in each.candidate.held)
-        self.outcome_ = (
-            self.outcome_._replace(low=max(self.outcome_.low, 0.0))
-            if on_logs > 0.5
-            else self.outcome_.allowing(ahead, job.rows.y)
-        )
-        # The intervals' shape comes from the rows as they were weighed. The summary still names the spikes.
-        predictor = Predictor(self, job.trials.rows)
-
-        def calibrated(each: Chosen) -> Chosen:
-            if (left_out := each.candidate.left_out) is None or job.is_large:
-                return each
-            held = predictor.held_forecast(each.candidate.model, None, left_out)
-            return each._replace(calibration=predictor.scatter(held, is_whole=True))
-
-        return list(map(calibrated, chosen))
 
     def _weighed(self, search: RegressionTrials) -> list[Chosen]:
         """The candidates that earn a share in the expected y, or in the quantiles."""

@@ -1,7 +1,7 @@
 """The models that a regressor averages when its table is one column: the most probable structures, on y or log y."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.ndimage import median_filter
@@ -11,6 +11,7 @@ from kernax.engine import engine
 from kernax.estimators.default_kernel import Design
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
+from kernax.estimators.predictor import Predictor
 from kernax.estimators.regression_trials import RegressionTrials
 from kernax.estimators.rows import Rows
 from kernax.estimators.timeline import Timeline
@@ -36,6 +37,8 @@ _TEMPERATURE = 2.0
 # A scale of y is tried further if its start is within so many nats of the best.
 _EXPLORED_NATS = 8.0
 
+# How many times y's range a forecast may go beyond it. This only keeps an exponential finite.
+_REACH = 1e30
 
 # A spike is this many times the step between neighbours that one in ten exceeds, and at most this share of rows are.
 _SPIKE, _MOST_SPIKES = 6.0, 0.02
@@ -53,7 +56,7 @@ class Scale(NamedTuple):
         return min((trial.score for trial in self.explorer.ranked()), default=np.inf) - self.log_jacobian
 
 
-def without_spikes(rows: Rows) -> Rows:
+def _without_spikes(rows: Rows) -> Rows:
     """The rows, with next to no weight on the rare one that stands far above or below both its neighbours.
 
     Under normal noise, one such row would hide every pattern. It takes a neighbour's y, so as to set no prior.
@@ -170,3 +173,28 @@ class Series:
         if len(job.rows.X) > planner.MOST_EXACT_ROWS:
             candidates = [job.tune_on_all(candidates[0])]
         return list(map(Chosen, candidates, shares.tolist(), shares.tolist())), widening, ahead
+
+
+def choose(regressor: Any, job: Job) -> list[Chosen]:
+    """The regressor's members, or none if no structure can be fitted. It also suits the range of y to forecasts."""
+    outcome = regressor.outcome_.reaching(_REACH)
+    if regressor.time_column_ is not None:
+        outcome = outcome.without_plateaus(job.rows.y[:, 0])
+    if not outcome.whole:
+        job.use(_without_spikes(job.rows))
+    with job.searching():
+        chosen, job.doubt, ahead = Series(job, job.timelines[0], outcome).chosen()
+    on_logs = sum(each.share for each in chosen if "likelihood" in each.candidate.held)
+    regressor.outcome_ = (
+        outcome._replace(low=max(outcome.low, 0.0)) if on_logs > 0.5 else outcome.allowing(ahead, job.rows.y)
+    )
+    # The intervals' shape comes from the rows as they were weighed. The summary still names the spikes.
+    predictor = Predictor(regressor, job.trials.rows)
+
+    def calibrated(each: Chosen) -> Chosen:
+        if (left_out := each.candidate.left_out) is None or job.is_large:
+            return each
+        held = predictor.held_forecast(each.candidate.model, None, left_out)
+        return each._replace(calibration=predictor.scatter(held, is_whole=True))
+
+    return list(map(calibrated, chosen))

@@ -7,6 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array
+from kernax.engine import nearby
 from kernax.kernels.base import Kernel
 from kernax.linalg.slopes import Slope, Tile, row_gradients
 from kernax.linalg.tiles import pad_rows, split_rows
@@ -14,9 +15,9 @@ from kernax.linalg.tiles import pad_rows, split_rows
 # The side of a tile, and the length of a single row or of the diagonal.
 _SIZE, _LENGTH = 128, 1024
 
-_block = jax.jit(lambda kernel, X, Z, dtype: kernel.block(X, Z, dtype), static_argnums=3)
-_diagonal = jax.jit(lambda kernel, X, dtype: kernel.diagonal(X, dtype), static_argnums=2)
-_row_gradients = jax.jit(row_gradients)
+_block = nearby(jax.jit(lambda kernel, X, Z, dtype: kernel.block(X, Z, dtype), static_argnums=3))
+_diagonal = nearby(jax.jit(lambda kernel, X, dtype: kernel.diagonal(X, dtype), static_argnums=2))
+_row_gradients = nearby(jax.jit(row_gradients))
 
 
 def _pieces(X: Array, size: int = _SIZE) -> Array:

@@ -48,7 +48,7 @@ class Lags:
         tiles = [kernel.linearised(self.lags, self.zero, dtype) for kernel in kernels]
         ones = np.ones_like(self.lags, dtype)
         slopes = [np.hstack([ones[:, :0], *(sums(w * ones, ones[0], False) for w, sums in t.slopes)]) for t in tiles]
-        table, values = np.hstack(slopes), sum(tile.values * ones for tile in tiles)
+        table, values = np.hstack(slopes), np.sum([tile.values * ones for tile in tiles], axis=0)
 
         def sums(matrix: Array, v: Array, mirrored: bool) -> Array:
             cells = (self.index.T if mirrored else self.index) + len(table) * np.arange(len(matrix))[:, None]

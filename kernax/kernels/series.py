@@ -214,7 +214,7 @@ class Growth(Kernel):
         return (1 + position * (ratio - 1) / (ratio + 1)).astype(dtype), position.astype(dtype)
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
-        return xp.outer(self._line(X, dtype)[0], self._line(Z, dtype)[0])
+        return self._line(X, dtype)[0][:, None] * self._line(Z, dtype)[0]
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return self._line(X, dtype)[0] ** 2

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from kernax.arrays import Array, concrete, dot, xp
+from kernax.engine import nearby
 from kernax.likelihoods.laplace import observable
 from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.model import Ridge
@@ -85,7 +86,7 @@ class Scorer(Module):
         return losses
 
 
-_with_slopes = jax.jit(jax.value_and_grad(Scorer.__call__, argnums=2))
+_with_slopes = nearby(jax.jit(jax.value_and_grad(Scorer.__call__, argnums=2)))
 
 
 def weighted_mean(columns: Array, weight: Array) -> Array:

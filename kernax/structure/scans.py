@@ -74,7 +74,7 @@ class Scan:
         each = variances[:, :, None, None] * _WEIGHTS * seen[:, None, None]
         gains = self._gains(pulls, information, each[..., None]).sum(axis=(3, 4))
         best = (np.unravel_index(own.argmax(), own.shape) for own in gains)
-        return [Peak(gains[k][at], periods[k], variances[k, at[0]], _SHAPES[at[1]]) for k, at in enumerate(best)]
+        return [Peak(gains[k][at], periods[k], variances[k, at[0]], _SHAPES.item(at[1])) for k, at in enumerate(best)]
 
     def step(self, axis: Axis) -> Peak | None:
         """The likeliest step in y's level."""

@@ -72,8 +72,8 @@ def _noun(factor: Factor, measures: Sequence[Measure]) -> str:
             return f"a smooth function of {', '.join(measure.name for measure in measures)}"
         case "given":
             inner = kernel.kernel if isinstance(kernel, OnColumns) else kernel
-            if np.size(getattr(inner, "period", ())) == 1:
-                return f"a cycle of {length(inner.period.item())}"
+            if (period := np.asarray(getattr(inner, "period", ()))).size == 1:
+                return f"a cycle of {length(period.item())}"
             return f"a function from {bracketed(kernel, Sum)}"
     return f"{factor.kind} variation over about {length(float(f'{kernel.lengthscale:.2g}'))}"
 

@@ -132,7 +132,7 @@ class Evaluator:
         """A quadratic penalty is expanded once, which is exact everywhere."""
         if self._expanded is None:
             found = self.space.expand_penalty(vector)
-            self._expanded = (vector, *found) if self.space.has_quadratic_penalty and np.isfinite(found[0]) else None
+            self._expanded = (vector, *found) if self.space.has_quadratic_penalty and xp.isfinite(found[0]) else None
             return found
         origin, penalty, pull, stiffness = self._expanded
         change = stiffness * (step := vector - origin)

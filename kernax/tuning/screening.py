@@ -6,7 +6,6 @@ objective decides between them and the user's values.
 
 import numpy as np
 
-from kernax.device import on_cpu
 from kernax.solvers.rows import Data
 from kernax.tuning.newton import same_optimum
 from kernax.tuning.patches import is_local, nearest_first, neighbours_agree, telling_columns
@@ -36,7 +35,7 @@ def propose(
     The likeliest proposal comes first. There are none if no start can be evaluated.
     """
     rows, multimodal, given = len(data.X), wave_count(space) > 0, space.vector(space.template)
-    count, patch_count = MULTIMODAL_RACE_ROWS if multimodal or not on_cpu() else RACE_ROWS
+    count, patch_count = MULTIMODAL_RACE_ROWS if multimodal else RACE_ROWS
     guesser = Guesser(space, data, total_rows, rng)
     best, *others = guesser.guesses(starts)
     course = Course(space, data, min(count, rows), best, record)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kernax.arrays import Array, transforming, xp
+from kernax.engine import nearby
 from kernax.model import Ridge
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import to_numpy
@@ -178,6 +179,7 @@ class Space(Module):
         return next((slot for slot in self.slots if slot.path == path), None)
 
 
+@nearby
 @eqx.filter_jit
 def _penalty_by_jax(space: Space, vector: Array) -> tuple:
     return jax.jvp(jax.value_and_grad(space.penalty), (vector,), (jnp.ones_like(vector),))
