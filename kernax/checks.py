@@ -29,15 +29,26 @@ def as_numbers(value: Any, name: str) -> Array:
     try:
         array = concrete(value)
         if array is None:
-            return jnp.asarray(value)
-        if array.dtype == object:
+            value = jnp.asarray(value)
+        elif array.dtype == object:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers, with none missing: {error}") from error
+    if array is None:
+        return _whole(value, name)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
     _require_finite(np.atleast_1d(array), name)
     return array
+
+
+def _whole(traced: jax.Array, name: str) -> jax.Array:
+    """With every row on every device, since any tile may need any row."""
+    if not any(jax.typeof(traced).sharding.spec):
+        return traced
+    if jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(f"{name} is sharded over explicit axes. Put `with jax.set_mesh(mesh):` around the transform.")
+    return jax.sharding.reshard(traced, jax.P())
 
 
 def _columns(table: Any) -> list[tuple[Any, nw.Series]]:

@@ -48,8 +48,12 @@ def free_memory() -> int:
     """Bytes that the default device can still allocate, within any limit on its container, job or service."""
     if on_cpu():
         return min([psutil.virtual_memory().available, *_cgroup_room(Path("/"))])
-    stats = default_device().memory_stats() or {}
-    return stats.get("bytes_limit", _UNREPORTED_BYTES) - stats.get("bytes_in_use", 0)
+    return card_memory() - (default_device().memory_stats() or {}).get("bytes_in_use", 0)
+
+
+def card_memory() -> int:
+    """Bytes that JAX may use on a default device that is not the CPU."""
+    return (default_device().memory_stats() or {}).get("bytes_limit", _UNREPORTED_BYTES)
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

@@ -359,7 +359,9 @@ class Fit(Module):
             about = about[:: -(-len(about) // _MOST_AVERAGED)]
         with self._with_cache(Z) as (posterior, cache):
             for part in parts(posterior, about):
-                both = map_rows(partial(_part_moments, posterior, cache, part), Z, widest())
+                both = map_rows(
+                    partial(_part_moments, posterior, cache, part), Z, widest(), fits=partial(posterior.has_room, cache)
+                )
                 found.append(require_finite_result(both, "A component"))
         names = [*map(str, self.model.kernel.additive_terms()), "mean"]
         return [
@@ -383,7 +385,7 @@ class Fit(Module):
 
     def _map_rows(self, method: Callable, Z: Array) -> Array:
         with self._with_cache(Z) as (posterior, cache):
-            return map_rows(partial(method, posterior, cache), Z, widest())
+            return map_rows(partial(method, posterior, cache), Z, widest(), fits=partial(posterior.has_room, cache))
 
     def _checked(self, Z: Any, name: str = "Z") -> Array:
         require_precision(self.model.dtype)

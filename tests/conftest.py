@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -51,6 +52,28 @@ def either_engine(request):
         if request.param == "XLA":
             without_host(patch)
         yield request.param
+
+
+@pytest.fixture(scope="module")
+def as_on_a_card():
+    """A card's formulas, sizes and budgets, with every job given to XLA. Programs traced without are not reused."""
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 60 << 30, "bytes_in_use": 0})
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("kernax.device.default_device", lambda: card)
+        patch.setattr("kernax.engine.on_cpu", lambda: True)
+        without_host(patch)
+        yield
+    jax.clear_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-on-a-card", action="store_true", help="use a card's formulas and tile sizes on the CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if config.getoption("--as-on-a-card") else ():
+        item.fixturenames.insert(0, "as_on_a_card")
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ a CPU shows either, so these tests read the programs themselves.
 """
 
 import re
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -25,16 +24,7 @@ KERNEL = kx.RBF([1.0, 2.0, 3.0]).after(LAYER)
 FINITE = kx.Polynomial(2).after(LAYER)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def as_on_a_card():
-    """Make kernax choose its accelerator's sizes and budgets. Programs traced under other sizes must not be reused."""
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 << 30, "bytes_in_use": 0})
-    jax.clear_caches()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("kernax.device.default_device", lambda: card)
-        problems.without_host(patch)
-        yield
-    jax.clear_caches()
+pytestmark = pytest.mark.usefixtures("as_on_a_card")
 
 
 def faults(program):

@@ -4,15 +4,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot, transforming
-from kernax.kernels.distance import column_sum, difference_sums
+from kernax.kernels.distance import column_sum, difference_sums, differs
 from kernax.linalg.slopes import Sums
 
 # From this many columns, one product of their indicators is quicker on the host than a pass for each.
 _MANY_COLUMNS = 3
-
-
-def _differs(gap: Array) -> Array:
-    return gap != 0
 
 
 def _indicators(X: Array, Z: Array) -> tuple[Array, Array, np.ndarray]:
@@ -26,7 +22,7 @@ def _indicators(X: Array, Z: Array) -> tuple[Array, Array, np.ndarray]:
 def mismatches(X: Array, Z: Array, weights: Array, dtype: DTypeLike) -> Array:
     """Σ_c weights[c] · [x_c ≠ z_c] for every pair of rows."""
     if transforming() or min(X.shape) < _MANY_COLUMNS:
-        return column_sum(_differs, X, Z, weights, dtype)
+        return column_sum(0, X, Z, weights, dtype)
     lacks, has, column = _indicators(X, Z)
     return dot(lacks * weights[column], has.T).astype(dtype, copy=False)
 
@@ -34,7 +30,7 @@ def mismatches(X: Array, Z: Array, weights: Array, dtype: DTypeLike) -> Array:
 def mismatch_sums(X: Array, Z: Array) -> Sums:
     """The sums for φ_c = [x_c ≠ z_c]."""
     if X.shape[1] < _MANY_COLUMNS:
-        return difference_sums(_differs, X, Z)
+        return difference_sums(differs, X, Z)
     *sides, column = _indicators(X, Z)
     starts = np.searchsorted(column, range(X.shape[1]))
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from kernax.arrays import Array, dot, materialised, stop_gradient, transforming, xp
+from kernax.device import on_cpu
 from kernax.linalg.slopes import Sums
 from kernax.precision import broadcasting
 
@@ -29,21 +30,30 @@ _MANY_COLUMNS = 128
 _LARGEST_NORM = {8: 512.0, 4: 64.0}
 
 
-def column_sum(
-    term: Callable[[Array], Array], X: Array, Z: Array, weights: Array, dtype: Any, fused: int = _FUSED_COLUMNS
-) -> Array:
-    """Σ_c weights[c] · term(x_c − z_c) for every pair of rows, from true differences, in O(nm) memory.
+def differs(gap: Array) -> Array:
+    """|gap|⁰, which is 0 at 0."""
+    return gap != 0
 
-    Each pass over the tile takes `fused` columns. More run faster, and fewer compile faster.
+
+def column_sum(power: int, X: Array, Z: Array, weights: Array, dtype: Any, fused: int = _FUSED_COLUMNS) -> Array:
+    """Σ_c weights[c] · |x_c − z_c|^power for every pair of rows, from true differences, in O(nm) memory.
+
+    The power is 0, 1 or 2. Each pass over the tile takes `fused` columns. More run faster, and fewer
+    compile faster.
     """
+    term = (differs, xp.abs, xp.square)[power]
 
-    def one_pass(x: Array, z: Array, weights: Array) -> Array:
-        return functools.reduce(operator.add, (weights[c] * term(x[c][:, None] - z[c]) for c in range(len(x))))
+    def one_pass(x: tuple[Array, ...], z: tuple[Array, ...], weights: Array) -> Array:
+        def gap(c: int) -> Array:
+            return functools.reduce(operator.add, (a[c][:, None] - b[c] for a, b in zip(x, z, strict=True)))
 
-    columns = X.shape[1]
+        return functools.reduce(operator.add, (weights[c] * term(gap(c)) for c in range(len(weights))))
+
+    columns, parts = X.shape[1], ((X.T.copy(),), (Z.T.copy(),), weights)
+    if _on_card() and X.dtype != dtype:
+        parts = _narrowed(power, X, Z, weights, dtype)
     if columns <= fused or not transforming():
-        x, z = materialised((X.T.copy(), Z.T.copy()))
-        return xp.asarray(one_pass(x, z, weights), dtype)
+        return xp.asarray(one_pass(*materialised(parts[:2]), parts[2]), dtype)
 
     def grouped(array: Array) -> Array:
         padding = [(0, -columns % fused)] + [(0, 0)] * (array.ndim - 1)
@@ -52,8 +62,26 @@ def column_sum(
     def add(total: jax.Array, group: tuple) -> tuple[jax.Array, None]:
         return total + jax.checkpoint(one_pass)(*group), None
 
-    zeros = jnp.zeros((len(X), len(Z)), X.dtype)
-    return lax.scan(add, zeros, (grouped(X.T), grouped(Z.T), grouped(weights)))[0].astype(dtype)
+    zeros = jnp.zeros((len(X), len(Z)), parts[0][0].dtype)
+    return lax.scan(add, zeros, jax.tree.map(grouped, parts))[0].astype(dtype)
+
+
+def _on_card() -> bool:
+    return transforming() and not on_cpu()
+
+
+def _narrowed(power: int, X: Array, Z: Array, weights: Array, dtype: Any) -> tuple:
+    """Each column as the sum of two narrow floats, and weights to suit. Most cards are 64 times slower in float64."""
+    # In lengthscales, so that no choice of units can overflow.
+    fixed = lax.stop_gradient(jnp.where((weights > 0) & (power > 0), weights, 1))
+    x, z = (array * fixed ** (1 / max(power, 1)) for array in _centred(X, Z))
+
+    def halves(array: Array) -> tuple[Array, Array]:
+        # XLA may skip a conversion there and back, but not this rounding.
+        high = lax.reduce_precision(lax.stop_gradient(array), jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+        return high.astype(dtype), (array - high).astype(dtype)
+
+    return halves(x.T), halves(z.T), (weights / fixed).astype(dtype)
 
 
 def weighted(distance: Callable[[Array], Array], weights: Array, columns: int) -> Array:
@@ -72,7 +100,7 @@ def squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: boo
     if len(X) <= _FEW_ROWS and not transforming():
         return (np.square(X[:, None] - Z) @ np.broadcast_to(weights, X.shape[1:])).astype(dtype)
     if X.shape[1] <= _FEW_COLUMNS:
-        return weighted(lambda weights: column_sum(xp.square, X, Z, weights, dtype), weights, X.shape[1])
+        return weighted(lambda weights: column_sum(2, X, Z, weights, dtype), weights, X.shape[1])
     distance = _differentiable if transforming() else _squared_distance
     return weighted(lambda weights: distance(X, Z, weights, np.dtype(dtype), smooth), weights, X.shape[1])
 
@@ -95,9 +123,10 @@ def _expanded(x: Array, z: Array, x_term: Array, z_term: Array, dtype: Any) -> A
 
 def _squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: bool) -> Array:
     def by_differences() -> Array:
-        return column_sum(xp.square, X, Z, weights, dtype)
+        return column_sum(2, X, Z, weights, dtype)
 
-    if not smooth:
+    # A card fuses differences with all that follows. A choice would have it store the tile, and wait for the host.
+    if not smooth or (_on_card() and X.shape[1] <= _FUSED_COLUMNS):
         return by_differences()
     x, z = (array * xp.sqrt(weights) for array in _centred(X, Z))
     z_norms = xp.sum(z * z, axis=1)
@@ -169,7 +198,7 @@ def _squared_distance_jvp(dtype: Any, smooth: bool, primals: tuple, tangents: tu
         return product(left, [jnp.ones_like(z[:, 0]), z, z * z])
 
     def by_differences() -> Array:
-        distance = partial(column_sum, jnp.square, X, Z, dtype=dtype, fused=1)
+        distance = partial(column_sum, 2, X, Z, dtype=dtype, fused=1)
         return jax.jvp(distance, (weights,), (dweights,))[1]
 
     def moving(moved: Array, step: Array, other: Array) -> tuple[list[Array], list[Array]]:

@@ -206,7 +206,7 @@ class Laplacian(Kernel):
 
     def _distance(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         weights = 1 / per_column(self, "lengthscale", X)
-        return weighted(lambda weights: column_sum(xp.abs, X, Z, weights, dtype), weights, X.shape[1])
+        return weighted(lambda weights: column_sum(1, X, Z, weights, dtype), weights, X.shape[1])
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.exp(-self._distance(X, Z, dtype))

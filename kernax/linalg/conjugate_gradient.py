@@ -15,6 +15,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from kernax.arrays import Array, cond, repeat, transforming, xp
+from kernax.linalg.mesh import agreed
 from kernax.linalg.preconditioner import Preconditioner
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import TileCache, cached, uncached
@@ -178,7 +179,8 @@ def _start(system: System, R: Array, goal: Goal) -> tuple[Progress, Array]:
 
 @partial(jax.jit, donate_argnums=4)
 def _step(matrix: TileCache, preconditioner: Preconditioner, R: Array, goal: Goal, state: Progress) -> Progress:
-    moved, coefficients, going = advance(Iterate(*state[:4]), preconditioner.solve(state.residual), matrix.matvec, R)
+    descent = agreed(preconditioner.solve(state.residual), matrix.mesh)
+    moved, coefficients, going = advance(Iterate(*state[:4]), descent, matrix.matvec, R)
     return state._replace(
         **moved._asdict(),
         # NaN ends the stretch.

@@ -9,9 +9,13 @@ import numpy as np
 from jax import lax
 
 from kernax.arrays import Array, cond, dot, xp
+from kernax.device import card_memory, on_cpu
 from kernax.engine import on_host
 from kernax.linalg.slopes import Blocks
-from kernax.linalg.tiles import HOST_TILE, as_columns, dense, row_tile, split_rows, tile_side
+from kernax.linalg.tiles import HOST_TILE, as_columns, dense, pad_rows, row_tile, split_rows, tile_side
+
+# A card's launches are repaid by blocks of one kernel value for so many bytes of its memory.
+_BYTES_PER_VALUE = 128
 
 
 def _strip_width(Z: Array, X: Array) -> int:
@@ -21,12 +25,20 @@ def _strip_width(Z: Array, X: Array) -> int:
     return max(width for width in range(size, min(most, len(X)) + 1, size) if len(X) % width == 0)
 
 
+def _card_width(Z: Array, X: Array) -> int:
+    """The same for a product on a card. It need not divide X's rows."""
+    strips = -(-len(Z) * len(X) * _BYTES_PER_VALUE // card_memory())
+    return min(-(-len(X) // (256 * strips)) * 256, len(X))
+
+
 def multiply(kernel: Blocks, Z: Array, X: Array, V: Array, dtype: Any = None) -> Array:
     """k(Z, X) · V. Tiles are computed in `dtype`, by default V's, and summed in V's."""
     dtype = dtype or V.dtype
     if on_host():
         return dot(cross_matrix(kernel, Z, X, dtype), V)
-    size = _strip_width(Z, X)
+    size = (_strip_width if on_cpu() else _card_width)(Z, X)
+    rows = len(X) + -len(X) % size
+    X, V = pad_rows(X, rows, "edge"), pad_rows(V, rows)
 
     @jax.checkpoint
     def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:

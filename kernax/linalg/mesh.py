@@ -11,6 +11,8 @@ import jax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kernax.arrays import Array
+
 _AXIS = "devices"
 
 
@@ -44,22 +46,39 @@ def sum_over_devices(function: Callable[[Any, Any], Any], mesh: Mesh | None, sha
     """
     if mesh is None:
         return function(shared, split)
-    return _on_devices(lambda *args: lax.psum(function(*args), _AXIS), mesh, PartitionSpec())(shared, split)
+    axes = _in_use(mesh).axis_names
+    return _on_devices(lambda *args: lax.psum(function(*args), axes), mesh, PartitionSpec(), shared, split)
 
 
 def keep_on_devices(function: Callable[[Any, Any], Any], mesh: Mesh | None, shared: Any, split: Any) -> Any:
     """Like `sum_over_devices`, but each result stays on its device, as its share of the leading axis of a `split`."""
     if mesh is None:
         return function(shared, split)
-    return _on_devices(function, mesh, PartitionSpec(_AXIS))(shared, split)
+    return _on_devices(function, mesh, PartitionSpec(_in_use(mesh).axis_names), shared, split)
+
+
+def agreed(array: Array, mesh: Mesh | None) -> Array:
+    """The mean of the devices' copies. A card adds scattered terms in any order, so theirs differ in the last bit."""
+    return sum_over_devices(lambda array, _: array, mesh, array, None) / device_count(mesh)
 
 
 def on_every_device(tree: Any, mesh: Mesh | None) -> Any:
     """Under `jit`, have every device compute and keep `tree`, so that later calls need not send it."""
-    return tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+    return tree if mesh is None else lax.with_sharding_constraint(tree, NamedSharding(_in_use(mesh), PartitionSpec()))
 
 
-def _on_devices(function: Callable, mesh: Mesh, result: PartitionSpec) -> Callable:
+def _in_use(mesh: Mesh) -> Any:
+    """Inside `jax.set_mesh`, JAX takes the same devices only under that mesh's names."""
+    current = jax.sharding.get_abstract_mesh()
+    if not current.empty and current.size != mesh.size:
+        raise ValueError(f"The solver's mesh has {mesh.size} devices, but that of jax.set_mesh has {current.size}.")
+    return mesh if current.empty else current
+
+
+def _on_devices(function: Callable, mesh: Mesh, result: PartitionSpec, shared: Any, split: Any) -> Any:
+    used = _in_use(mesh)
+    if used.explicit_axes:
+        split = jax.sharding.reshard(split, PartitionSpec(used.explicit_axes))
+    inputs = PartitionSpec(), PartitionSpec(used.axis_names)
     # With check_vma, every loop in every kernel would have to declare which of its values vary between devices.
-    inputs = PartitionSpec(), PartitionSpec(_AXIS)
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=result, check_vma=False)
+    return jax.shard_map(function, mesh=used, in_specs=inputs, out_specs=result, check_vma=False)(shared, split)

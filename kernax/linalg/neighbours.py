@@ -1,6 +1,7 @@
 """A sparse inverse Cholesky factor that predicts each row from the few earlier rows most like it (Vecchia)."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from kernax.parameters import Module
 
 # Entries in a row of the factor: the row itself and its neighbours.
 GROUP = 16
+
+# The most rows that a solve takes in one step.
+_SOLVED_ROWS = 512
 
 
 class SparseRoot(Module):
@@ -35,13 +39,19 @@ class SparseRoot(Module):
         return lax.scan(add, jnp.zeros_like(V), (self.members.T, self.values.T))[0]
 
     def solve(self, V: Array) -> Array:
-        """G⁻¹ · V."""
+        """G⁻¹ · V, a block of rows at a time."""
+        size = math.gcd(len(V), _SOLVED_ROWS)
 
-        def substitute(i: Array, solved: jax.Array) -> jax.Array:
-            known = dot(self.values[i, :-1], _rows(solved, self.members[i, :-1]))
-            return solved.at[i].set((solved[i] - known) / self.values[i, -1])
+        def substitute(index: Array, solved: Array) -> Array:
+            members, values = (row_tile(array, index, size) for array in (self.members, self.values))
+            places = members - index * size
+            known = jnp.sum(jnp.where(places < 0, values, 0)[..., None] * _rows(solved, members), axis=1)
+            block = jnp.sum(values[..., None] * (places[..., None] == jnp.arange(size)), axis=1)
+            rest = row_tile(solved, index, size) - known
+            found = lax.linalg.triangular_solve(block, rest, left_side=True, lower=True)
+            return lax.dynamic_update_slice_in_dim(solved, found, index * size, 0, allow_negative_indices=False)
 
-        return lax.fori_loop(0, len(V), substitute, V)
+        return lax.fori_loop(0, len(V) // size, substitute, V)
 
 
 def _rows(array: Array, index: Array) -> Array:

@@ -17,13 +17,14 @@ from kernax.linalg.system import System, add_tile_products
 from kernax.linalg.tiles import as_columns, as_row_tiles, lower_pairs, padded_size, row_tile, take, tile_size
 from kernax.parameters import Module
 
-# On the CPU a product with a thin matrix is a quarter faster from tiles of this size than from a factorisation's.
-_LARGE_TILE = 1024
+# (fewest rows, side). A product with a thin matrix is faster from these tiles than from a factorisation's.
+_CPU_TILE, _CARD_TILE = (8192, 1024), (131_072, 8192)
 
 
 def product_tile_size(rows: int) -> int:
     """The side of the tiles that products use."""
-    return _LARGE_TILE if on_cpu() and rows > 8 * _LARGE_TILE else tile_size(rows)
+    fewest, side = _CPU_TILE if on_cpu() else _CARD_TILE
+    return side if rows > fewest else tile_size(rows)
 
 
 def product_rows(rows: int) -> int:

@@ -136,19 +136,32 @@ def lower_pairs(count: int) -> np.ndarray:
     return np.array([(i, j) for i in range(count) for j in range(i + 1)], int).reshape(-1, 2)
 
 
-def chunk_size(rows: int, light: bool = False) -> int:
-    """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory."""
+def chunk_size(rows: int, light: bool = False, fits: Callable[[int], bool] = bool) -> int:
+    """How many of `rows` rows to handle at a time: one of a few sizes, larger for work that is `light` on memory.
+
+    It is halved until it `fits` in memory.
+    """
+    sizes = (1, 16, 128, 512) if on_cpu() else (16, 128, 512, 2048, 8192)
     if on_host():
-        return min(rows, 1024)
-    sizes = (1, 16, 128, 512) if on_cpu() else (16, 512, 8192)
-    if rows > 4 * sizes[-1] and (light or on_cpu()):
-        return (4 if light and rows > 16 * sizes[-1] else 2) * sizes[-1]
-    return next((size for size in sizes if rows <= size), sizes[-1])
+        size = min(rows, 1024)
+    elif rows > 4 * sizes[-1] and (light or on_cpu()):
+        size = (4 if light and rows > 16 * sizes[-1] else 2) * sizes[-1]
+    else:
+        size = next((size for size in sizes if rows <= size), sizes[-1])
+    while size > 1 and not fits(size):
+        size //= 2
+    return size
 
 
-def map_rows(function: Callable[[Array], Array], inputs: Array, dtype: Any, light: bool = False) -> Array:
+def map_rows(
+    function: Callable[[Array], Array],
+    inputs: Array,
+    dtype: Any,
+    light: bool = False,
+    fits: Callable[[int], bool] = bool,
+) -> Array:
     """Apply a row-wise `function` a chunk at a time, so that working memory does not grow with the rows."""
-    rows, size = len(inputs), chunk_size(len(inputs), light)
+    rows, size = len(inputs), chunk_size(len(inputs), light, fits)
     if transforming():
         chunks = split_rows(pad_rows(jnp.asarray(inputs, dtype), rows + -rows % size, "edge"), size)
         return lax.collapse(lax.map(jax.checkpoint(lambda chunk: function(chunk)), chunks), 0, 2)[:rows]

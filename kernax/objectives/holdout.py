@@ -38,7 +38,8 @@ class HoldoutLoss(ValidationLoss):
         y = y.astype(problem.dtype)
         if not with_variance:
             return HeldOut(y - map_rows(posterior.mean, Z, Z.dtype), xp.ones(len(Z), problem.dtype)), working
-        moments = map_rows(partial(posterior.moments, posterior.build_cache() if cache is None else cache), Z, Z.dtype)
+        cache = posterior.build_cache() if cache is None else cache
+        moments = map_rows(partial(posterior.moments, cache), Z, Z.dtype, fits=partial(posterior.has_room, cache))
         noise = (model.lam / xp.where(weight > 0, weight, 1)).astype(problem.dtype)
         return HeldOut(y - moments[:, :-1], moments[:, -1] + noise), working
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from kernax.arrays import Array, transforming, xp
-from kernax.device import require_memory
+from kernax.device import fits_in_memory, require_memory
 from kernax.engine import program
 from kernax.kernels import Kernel
 from kernax.kernels.base import is_kernel
@@ -80,6 +80,10 @@ class Report(Module):
         return f"Report(solver={self.solver!r}, {values}, note={self.note!r})"
 
 
+# For each new row and basis function, a variance holds four numbers at its peak.
+VARIANCE_BYTES = 32
+
+
 class Posterior(Struct):
     """What a fit keeps and saves. Its methods are traceable, and take one chunk of rows Z (m, d).
 
@@ -107,6 +111,10 @@ class Posterior(Struct):
     def host_gives_variances(self, cache: Any, rows: int) -> bool:
         """Whether the host should compute so many variances, from this cache or else from a new one."""
         return False
+
+    def has_room(self, cache: Any, rows: int) -> bool:
+        """Whether so many variances can be computed at a time."""
+        return fits_in_memory(VARIANCE_BYTES * rows * self.size)
 
     def laid_out(self, cache: Any = None) -> "Posterior":
         """This posterior, padded as the present engine, or else its `cache`, needs it."""

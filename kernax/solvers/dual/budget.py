@@ -25,6 +25,11 @@ class Budget:
     rows: int
     inputs: int
 
+    @property
+    def unplanned(self) -> float:
+        """Bytes that no solve counts on."""
+        return (1 - _PLANNED) * self.memory
+
     def _working(self, columns: int) -> float:
         """Bytes for the data, the sparse factor, the tiles in progress and `columns` right-hand sides."""
         per_row = 2 * self.inputs + 4 * GROUP + _VECTORS * columns

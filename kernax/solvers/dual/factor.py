@@ -55,6 +55,11 @@ class Factor(Struct):
     def rows(self) -> int:
         """N."""
 
+    @property
+    def spare_memory(self) -> float:
+        """The bytes that its budget leaves for the right-hand sides of variances."""
+        return np.inf
+
     def whole_inverse(self, ok: Array) -> Array:
         """B⁻¹, which may take over the factor's memory. `ok` says whether the solves, which come first, succeeded."""
         raise NotImplementedError

@@ -85,6 +85,10 @@ class IterativeFactor(Factor):
     def rows(self) -> int:
         return len(self.system.X)
 
+    @property
+    def spare_memory(self) -> float:
+        return self.budget.unplanned
+
     def sound(self) -> Array:
         return np.array(True)
 

@@ -11,7 +11,7 @@ from kernax.linalg.host_system import system_of
 from kernax.linalg.system import System
 from kernax.linalg.tiles import as_columns, pad_rows, split_rows
 from kernax.parameters import replace
-from kernax.solvers.base import Posterior, nan_unless
+from kernax.solvers.base import VARIANCE_BYTES, Posterior, nan_unless
 from kernax.solvers.dual.detrending import Detrended
 from kernax.solvers.dual.factor import Factor, Factoriser
 from kernax.solvers.problem import Problem, Trend
@@ -52,6 +52,9 @@ class DualPosterior(Posterior):
     def host_gives_variances(self, cache: Factor | None, rows: int) -> bool:
         usable = cache is None or (cache.is_whole and cache.rows == self.size)
         return usable and self.solver.suits_host(self.kernel, self.X)
+
+    def has_room(self, cache: Factor, rows: int) -> bool:
+        return VARIANCE_BYTES * rows * self.size <= cache.spare_memory and super().has_room(cache, rows)
 
     def laid_out(self, cache: Factor | None = None) -> "DualPosterior":
         rows = self.size if on_host() else self.solver.padded_rows(self.size) if cache is None else cache.rows
