@@ -1,4 +1,4 @@
-# Each target first installs what it needs into $(VENV), from nothing but Python 3.11 or newer.
+# Each target first installs what it needs into $(VENV), from nothing but Python 3.14 or newer.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

@@ -66,7 +66,7 @@ class Case:
     timeout: float = 300  # seconds for one call by kernax
     peer_timeout: float = 60
 
-    def small(self) -> "Case":
+    def small(self) -> Case:
         """The same job at a toy size."""
         return replace(
             self,
@@ -76,11 +76,11 @@ class Case:
             at_most=None,
         )
 
-    def earlier(self) -> "Case":
+    def earlier(self) -> Case:
         """The job that came before this one."""
         return replace(self, n=min(self.n + 37, 400), d=self.d + 1, kernel=str(self.after), data=None, after=None)
 
-    def generated(self) -> "Case":
+    def generated(self) -> Case:
         """The same job on generated data of the same shape."""
         return replace(self, data=None, at_most=None)
 

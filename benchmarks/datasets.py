@@ -17,7 +17,7 @@ class Split(NamedTuple):
     X_test: np.ndarray
     y_test: np.ndarray
 
-    def z_scored(self) -> "Split":
+    def z_scored(self) -> Split:
         """Inputs and targets in units of the training rows' spread about their mean."""
         X, X_test = _z_scores(self.X, self.X_test)
         y, y_test = _z_scores(self.y, self.y_test)

@@ -1,7 +1,7 @@
 """One spelling for each formula: `xp` is `jax.numpy` while JAX traces, and NumPy otherwise."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,10 @@ from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from kernax.threads import one_thread
 
-T = TypeVar("T")
-
-Array: TypeAlias = jax.Array | np.ndarray
+type Array = jax.Array | np.ndarray
 
 # A position or count, which may be traced.
-Index: TypeAlias = Array | int
+type Index = Array | int
 
 # From this many multiplications, a product gains from threads.
 THREADED_PRODUCT = 1 << 24
@@ -67,22 +65,22 @@ def namespace(*arrays: Array) -> Any:
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def stop_gradient(tree: T) -> T:
+def stop_gradient[T](tree: T) -> T:
     """`tree`, with no derivative."""
     return jax.lax.stop_gradient(tree) if transforming() else tree
 
 
-def materialised(tree: T) -> T:
+def materialised[T](tree: T) -> T:
     """`tree`, computed once and stored, where XLA would fuse it into each of its uses."""
     return jax.lax.optimization_barrier(tree) if transforming() else tree
 
 
-def cond(condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](condition: Any, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """Call one of two functions, on a condition that may be traced."""
     return jax.lax.cond(condition, if_true, if_false) if transforming() else (if_true if condition else if_false)()
 
 
-def repeat(condition: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def repeat[T](condition: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
     """Take steps while a condition holds, which may be traced."""
     if transforming():
         return jax.lax.while_loop(condition, step, state)
@@ -107,7 +105,7 @@ def dot(left: Array, right: Array) -> Array:
     if left.ndim < 2 or right.ndim < 2 or left.shape[-2] * left.shape[-1] * right.shape[-1] < THREADED_PRODUCT:
         return left @ right
     if left.ndim == 3:
-        return np.stack(list(map(dot, left, right)))
+        return np.stack(list(map(dot, left, right, strict=True)))
     # NumPy and SciPy each ship a BLAS, whose idle threads slow the other's. LAPACK is SciPy's, so products are too.
     a, b = (array if array.flags.fnc else array.T for array in (right, left))
     with one_thread.lifted(True):

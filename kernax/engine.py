@@ -7,7 +7,7 @@ same functions at once, in NumPy and LAPACK, and takes the jobs that could not r
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,8 +18,6 @@ from kernax.arrays import Array, transforming
 from kernax.device import host_device, on_cpu
 from kernax.precision import broadcasting
 from kernax.threads import one_thread
-
-T = TypeVar("T")
 
 # Up to this many training rows, a job is shorter than its compilation.
 _SMALL_ROWS = 1999
@@ -85,7 +83,7 @@ def nearby(compiled: Callable) -> Callable:
     return call
 
 
-def resident(tree: T) -> T:
+def resident[T](tree: T) -> T:
     """Arrays where the present engine computes, so that several calls need not each send them."""
     return tree if on_host() else jax.device_put(tree)
 

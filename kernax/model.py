@@ -5,7 +5,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -41,8 +41,6 @@ from kernax.solvers.parts import parts
 from kernax.solvers.problem import MEANS, Problem, Trend
 from kernax.solvers.rows import Data
 from kernax.solvers.weights import heavy_threshold, with_slopes_at_zero
-
-T = TypeVar("T")
 
 # The share of k(z, z) from which λ gives float32 variances any meaning.
 _LEAST_FLOAT32_LAM = 2e-5
@@ -132,7 +130,7 @@ class Ridge(Parametrised):
         """What multiplies K to give the covariance of f."""
         return self.scale if self.likelihood.has_noise else 1 / self.lam
 
-    def observing(self, X: Any, y: Any, sample_weight: Any) -> tuple["Ridge", Data, tuple[int, ...]]:
+    def observing(self, X: Any, y: Any, sample_weight: Any) -> tuple[Ridge, Data, tuple[int, ...]]:
         """The model with its likelihood adapted to the user's arrays, those checked, and the shape of one output."""
         (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
         if names := column_names(X):
@@ -182,7 +180,7 @@ class Ridge(Parametrised):
         return self.solver.plan(problem, job), problem
 
     @entry_point
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Fit":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Fit:
         """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
         model, data, output_shape = self.observing(X, y, sample_weight)
         plan, problem = model.plan(data, "fit")
@@ -429,13 +427,13 @@ class Fit(Module):
             )
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(values)])
 
-    def _portable(self) -> "Fit":
+    def _portable(self) -> Fit:
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
         structure = jax.tree.structure(self.model.kernel)
         posterior = self.posterior.map_kernel(lambda kernel: jax.tree.unflatten(structure, jax.tree.leaves(kernel)))
         return replace(self, cache=None, posterior=posterior)
 
-    def _remembered(self, name: str, build: Callable[[], T]) -> T:
+    def _remembered[T](self, name: str, build: Callable[[], T]) -> T:
         """What `build` gave when first asked. It is kept outside the pytree, whose structure must not change."""
         if (key := (id(self), name)) in _REMEMBERED:
             return _REMEMBERED[key]
@@ -473,10 +471,10 @@ class Fit(Module):
     def __getstate__(self) -> dict:
         return vars(self._portable())
 
-    def __copy__(self) -> "Fit":
+    def __copy__(self) -> Fit:
         return replace(self)
 
-    def __deepcopy__(self, memo: dict) -> "Fit":
+    def __deepcopy__(self, memo: dict) -> Fit:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), replace(self, cache=None))
 
     def __repr__(self) -> str:

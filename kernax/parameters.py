@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -15,11 +15,9 @@ from kernax.arrays import Array, concrete
 DECLARED = ("positive", "non-negative", "real")
 
 # A declared field takes anything array-like and holds an `Array`, which type checkers cannot express.
-Declared: TypeAlias = Any
+type Declared = Any
 
 Role = Literal["amplitude", "period", "position"] | None
-
-T = TypeVar("T")
 
 
 def positive(default: Any = dataclasses.MISSING, *, role: Role = None, column_axis: int = 0) -> Any:
@@ -143,7 +141,7 @@ def declared(tree: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), [leaf.domain in DECLARED for leaf in parameters(tree)])
 
 
-def replace(module: T, **values: Any) -> T:
+def replace[T](module: T, **values: Any) -> T:
     """A copy of `module` with some fields changed, past its constructor and checks."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **values)

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +12,10 @@ from jax.typing import DTypeLike
 
 from kernax.arrays import Array, transforming
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _keep_on_device = contextvars.ContextVar("keep_on_device", default=False)
 
 
-def to_numpy(tree: T) -> T:
+def to_numpy[T](tree: T) -> T:
     """Bring a concrete result to NumPy: outside the x64 context, JAX rounds a float64 array on its next use."""
     if transforming():
         return tree
@@ -58,7 +54,7 @@ def on_device() -> Iterator[None]:
         _keep_on_device.reset(token)
 
 
-def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
+def broadcasting[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` with NumPy's promotion of ranks and types, which `xp` formulas assume, whatever the caller's.
 
     JAX calls a derivative's rule after its entry point has returned, so each rule needs this too.
@@ -72,7 +68,7 @@ def broadcasting(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+def entry_point[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` with x64 on. Under a transform the flag is the caller's: changing it there corrupts gradients."""
 
     @functools.wraps(function)

@@ -71,7 +71,7 @@ class Snapshot:
             (self.digest, *(id(getattr(part, "__func__", part)) for part in self._owner or () if callable(part)))
         )
 
-    def __deepcopy__(self, memo: dict) -> "Snapshot":
+    def __deepcopy__(self, memo: dict) -> Snapshot:
         return self
 
 

@@ -26,7 +26,7 @@ class Bend(Parametrised):
     pieces: Pieces
 
     @staticmethod
-    def evening(X: np.ndarray, columns: list[int], count: int) -> "Bend":
+    def evening(X: np.ndarray, columns: list[int], count: int) -> Bend:
         """The bend that takes some columns half way to their normal scores, and leaves them a spread of 1."""
         pieces = Pieces.between_quantiles(X, columns, count).without_empty()
         slopes, sources = np.ones(len(pieces.columns)), np.array(pieces.columns)

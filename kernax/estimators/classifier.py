@@ -163,7 +163,11 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         logs = [softmax.log_probabilities(own)[counts > 0] for softmax, (own, _) in zip(softmaxes, held, strict=True)]
         shares = stacking.by_log_loss(np.exp(np.transpose(logs)), counts[counts > 0])
         if not job.is_large:
-            return [each for each in map(Chosen, found, shares.tolist(), shares.tolist(), softmaxes) if each.share]
+            return [
+                each
+                for each in map(Chosen, found, shares.tolist(), shares.tolist(), softmaxes, strict=True)
+                if each.share
+            ]
         best = found[int(shares.argmax())]
         return [
             Chosen(self._by_least_squares(job))

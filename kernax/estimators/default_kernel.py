@@ -40,7 +40,7 @@ class Design(NamedTuple):
     bend: Bend | None = None
     is_found: bool = False
 
-    def plus(self, structure: Structure, words: str) -> "Design":
+    def plus(self, structure: Structure, words: str) -> Design:
         """With the terms of a structure too."""
         kernel, priors = structure.after(self.kernel)
         own = {re.sub("^kernel", "kernel.terms.0", path): prior for path, prior in self.priors.items()}

@@ -189,7 +189,7 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
         columns=tuple(column.name for column in columns),
         relevance=effects,
         lengthscales=scales,
-        column_notes=tuple(map(_column_note, columns, scales, idle)),
+        column_notes=tuple(map(_column_note, columns, scales, idle, strict=True)),
         irrelevant=tuple(column.name for column, unused in zip(columns, idle, strict=True) if unused),
         solver=fit.report.solver,
         converged=tuning is None or tuning.converged,

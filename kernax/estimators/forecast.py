@@ -24,7 +24,7 @@ class Forecast(NamedTuple):
     outcome: Outcome
     scatter: Scatter | None = None
 
-    def about(self, mean: np.ndarray) -> "Forecast":
+    def about(self, mean: np.ndarray) -> Forecast:
         """Centred on a better prediction (m, t), if its errors are normal on the scale of y."""
         if not (self.likelihood.predicts_latent and self.likelihood.core.is_conjugate):
             return self

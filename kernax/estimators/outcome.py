@@ -38,12 +38,12 @@ class Outcome(NamedTuple):
     reach: tuple[float, float] = (-np.inf, np.inf)
 
     @staticmethod
-    def of(rows: Rows) -> "Outcome":
+    def of(rows: Rows) -> Outcome:
         """With units in which y has mean 0 and spread 1, and no range."""
         centre, spread = moments(rows.y, rows.weight)
         return Outcome(centre, np.where(spread > 0, spread, np.abs(centre) + (centre == 0)))
 
-    def with_range(self, y: np.ndarray) -> "Outcome":
+    def with_range(self, y: np.ndarray) -> Outcome:
         """With the range that these values (n,) suggest: one sign, a share, or an extreme on which many sit."""
         least, most = float(y.min()), float(y.max())
         if len(y) < _FEWEST_ROWS or least == most:
@@ -57,12 +57,12 @@ class Outcome(NamedTuple):
             low=low, high=high, whole=bool(whole), reach=(1.5 * least - most / 2, 1.5 * most - least / 2)
         )
 
-    def reaching(self, ranges: float) -> "Outcome":
+    def reaching(self, ranges: float) -> Outcome:
         """With a reach that is wider by so many of its own widths on each side."""
         low, high = self.reach
         return self._replace(reach=(low - ranges * (high - low), high + ranges * (high - low)))
 
-    def without_plateaus(self, y: np.ndarray) -> "Outcome":
+    def without_plateaus(self, y: np.ndarray) -> Outcome:
         """For values (n,) in order of time. An extreme is no bound just because the series once stayed there."""
         visited = y[np.append(True, np.diff(y) != 0)]
         low, high = (end != 0 and 0 < np.sum(visited == end) < _PILED_VISITS for end in (self.low, self.high))
@@ -70,7 +70,7 @@ class Outcome(NamedTuple):
             low=self.low if not low else 0.0 if self.low > 0 else -np.inf, high=np.inf if high else self.high
         )
 
-    def allowing(self, forecast: np.ndarray, y: np.ndarray) -> "Outcome":
+    def allowing(self, forecast: np.ndarray, y: np.ndarray) -> Outcome:
         """Without a bound that a forecast crosses and no y has touched: the series may just not have got there yet."""
         low = -np.inf if forecast.min(initial=np.inf) < self.low < y.min() and not self.whole else self.low
         return self._replace(low=low, high=np.inf if forecast.max(initial=-np.inf) > self.high > y.max() else self.high)

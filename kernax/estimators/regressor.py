@@ -205,7 +205,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             gaps = (y - forecast._replace(scatter=scatters[-1]).quantiles(ndtri(_COMPARED))) / self.outcome_.unit
             losses.append(np.sum(gaps * (_COMPARED - (gaps < 0)), axis=(0, 2)))
         interval_shares = stacking.by_loss(np.transpose(losses), weight, shares > 0)
-        chosen = map(Chosen, found, shares.tolist(), interval_shares.tolist(), scatters)
+        chosen = map(Chosen, found, shares.tolist(), interval_shares.tolist(), scatters, strict=True)
         return [each for each in chosen if each.share or each.interval_share]
 
     def _tune_one(self, job: Job, likelihood: Likelihood, lam: float | None) -> Candidate:

@@ -29,11 +29,11 @@ class Rows(NamedTuple):
     position: np.ndarray
     groups: np.ndarray | None = None
 
-    def subset(self, index: np.ndarray) -> "Rows":
+    def subset(self, index: np.ndarray) -> Rows:
         """Some of the rows."""
         return Rows(*(None if array is None else array[index] for array in self))  # type: ignore[arg-type]
 
-    def sample(self, most: int, seed: int) -> "Rows":
+    def sample(self, most: int, seed: int) -> Rows:
         """At most `most` rows, drawn at random."""
         if len(self.X) <= most:
             return self

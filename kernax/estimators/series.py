@@ -161,18 +161,18 @@ class Series:
         with np.errstate(all="ignore"):
             widening, ahead = doubt.measure(ends, shares, links, self.timeline.axis, np.random.default_rng(trials.seed))
         ahead = self.outcome.decode(ahead, Gaussian())
-        candidates = list(map(self._candidate, scales, ends))
+        candidates = list(map(self._candidate, scales, ends, strict=True))
         trials.current = candidates[0]
         if len(trials.rows.X) > len(ends[0].setting.data.X):
             candidates = [trials.run(candidate, tol=0.5) or candidate for candidate in candidates]
         else:
-            candidates = list(map(_judged, candidates, scales, ends))
+            candidates = list(map(_judged, candidates, scales, ends, strict=True))
         search = RegressionTrials(trials, job.designer, self.outcome, trials.rows.y)
         if other := search.other_noise(candidates[0], plain_only=job.is_large):
             candidates, shares = [other], np.ones(1)
         if len(job.rows.X) > planner.MOST_EXACT_ROWS:
             candidates = [job.tune_on_all(candidates[0])]
-        return list(map(Chosen, candidates, shares.tolist(), shares.tolist())), widening, ahead
+        return list(map(Chosen, candidates, shares.tolist(), shares.tolist(), strict=True)), widening, ahead
 
 
 def choose(regressor: Any, job: Job) -> list[Chosen]:

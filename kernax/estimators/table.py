@@ -102,7 +102,7 @@ def without_row_index(table: np.ndarray, columns: tuple[Column, ...], y: np.ndar
         steps = np.diff(y[np.argsort(values)])
         return bool(saved or (len(y) > _ROWS_TO_TELL_ORDER and (np.all(steps >= 0) or np.all(steps <= 0))))
 
-    found = list(map(is_index, columns, table.T))
+    found = list(map(is_index, columns, table.T, strict=True))
     if all(found) or not any(found):
         return table, columns
     marked = (

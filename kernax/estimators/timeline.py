@@ -58,7 +58,7 @@ class Timeline(NamedTuple):
     measure: Measure
 
     @staticmethod
-    def all_of(inputs: Standardised, columns: tuple[Column, ...], X: np.ndarray) -> list["Timeline"]:
+    def all_of(inputs: Standardised, columns: tuple[Column, ...], X: np.ndarray) -> list[Timeline]:
         """The columns of times, or else the only column, from the inputs X. Those with most values come first."""
         own = np.flatnonzero(inputs.source < len(columns))
         alone = len(set(inputs.source[own])) == 1
@@ -69,7 +69,7 @@ class Timeline(NamedTuple):
         return [Timeline._of(index, inputs, columns[inputs.source[index]], X) for index in chosen]
 
     @staticmethod
-    def _of(index: int, inputs: Standardised, column: Column, X: np.ndarray) -> "Timeline":
+    def _of(index: int, inputs: Standardised, column: Column, X: np.ndarray) -> Timeline:
         centre, unit, is_time = inputs.centre[index], inputs.unit[index], column.kind.startswith("times")
         axis = Axis.of(X[:, [index]], 0, np.divide(_CALENDAR, unit) if is_time else ())
         plain = Measure.of(column.name, axis.span * unit, None)

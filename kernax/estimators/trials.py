@@ -43,7 +43,7 @@ class Candidate(NamedTuple):
     @staticmethod
     def of(
         design: Design, likelihood: Likelihood, y: np.ndarray, variance: float, priors: dict | None = None
-    ) -> "Candidate":
+    ) -> Candidate:
         """A start, where the working targets have this `variance`."""
         lam = 0.1 * variance if likelihood.has_noise else 1.0
         noise = {"lam": LogNormal(lam, 4.0)} if likelihood.has_noise else {}
@@ -65,20 +65,20 @@ class Candidate(NamedTuple):
         given = given | {"priors": self.all_priors, "frozen": [*given.get("frozen", ()), *self.held]}
         return given | {"starts": 0} if self.design.is_found else given
 
-    def tuned(self, result: TuneResult) -> "Candidate":
+    def tuned(self, result: TuneResult) -> Candidate:
         """The candidate at the end of this tuning."""
         design = self.design._replace(kernel=result.model.kernel)
         return self._replace(design=design, model=result.model, tuning=result, left_out=None)
 
-    def with_lam(self, lam: float | None) -> "Candidate":
+    def with_lam(self, lam: float | None) -> Candidate:
         """With this λ, if it is known."""
         return self if lam is None else self._replace(model=replace(self.model, lam=np.array(lam)))
 
-    def redesigned(self, design: Design) -> "Candidate":
+    def redesigned(self, design: Design) -> Candidate:
         """A start with another kernel."""
         return Candidate(design, replace(self.model, kernel=design.kernel), self.y, self.priors)
 
-    def with_fixed_bend(self) -> "Candidate":
+    def with_fixed_bend(self) -> Candidate:
         """The same model, with a bend that was tuned moved out of the kernel and on to the inputs."""
         if not isinstance(kernel := self.model.kernel, Bent):
             return self

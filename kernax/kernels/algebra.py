@@ -98,7 +98,7 @@ class Sum(Kernel):
     keeps_stationarity: ClassVar[bool] = True
 
     @staticmethod
-    def of(*operands: Any) -> "Sum":
+    def of(*operands: Any) -> Sum:
         """The flat sum of kernels and numbers."""
         return Sum(sum((as_kernel(operand).additive_terms() for operand in operands), ()))
 
@@ -168,7 +168,7 @@ class Product(Kernel):
     keeps_stationarity: ClassVar[bool] = True
 
     @staticmethod
-    def of(*operands: Any) -> "Product":
+    def of(*operands: Any) -> Product:
         """The flat product of kernels and numbers."""
         return Product(sum((k.factors if isinstance(k, Product) else (k,) for k in map(as_kernel, operands)), ()))
 

@@ -107,13 +107,13 @@ class Kernel(Parametrised):
         """`block` with its slopes, for a kernel with a `closed_form`."""
         raise NotImplementedError
 
-    def runnable(self) -> "Kernel":
+    def runnable(self) -> Kernel:
         """This kernel for the present engine. On the host, each part that has no closed form is compiled."""
         if not on_host() or self.is_closed():
             return self
         return self.map_children(Kernel.runnable) if self.closed_form else kernels.Compiled(self)
 
-    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> "Kernel":
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
         """This kernel with any code of the user's held to what it now computes, for rows of these types."""
         if not self.closed_form:
             return kernels.PinnedOwn.of(self, columns, dtypes)
@@ -137,24 +137,24 @@ class Kernel(Parametrised):
         """The host's time for one value, where an RBF's is 1."""
         return sum(child.host_cost(columns) for child in self.child_kernels()) if self.closed_form else _COMPILED_COST
 
-    def child_kernels(self) -> tuple["Kernel", ...]:
+    def child_kernels(self) -> tuple[Kernel, ...]:
         """The kernels that this one is made of. One with a `closed_form` must name them."""
         return () if self.closed_form else tuple(filter(is_kernel, jax.tree.leaves(vars(self), is_leaf=is_kernel)))
 
-    def map_children(self, function: Callable[["Kernel"], "Kernel"]) -> Self:
+    def map_children(self, function: Callable[[Kernel], Kernel]) -> Self:
         """This kernel, with `function` applied to each of its children."""
         if not self.child_kernels():
             return self
         mapped = jax.tree.map(lambda part: function(part) if is_kernel(part) else part, vars(self), is_leaf=is_kernel)
         return replace(self, **mapped)
 
-    def nested_kernels(self) -> Iterator["Kernel"]:
+    def nested_kernels(self) -> Iterator[Kernel]:
         """This kernel, and every kernel within it."""
         yield self
         for child in self.child_kernels():
             yield from child.nested_kernels()
 
-    def additive_terms(self) -> tuple["Kernel", ...]:
+    def additive_terms(self) -> tuple[Kernel, ...]:
         """The terms that add up to this kernel."""
         return (self,)
 
@@ -205,7 +205,7 @@ class Kernel(Parametrised):
         count = sum(leaf.role == "position" for leaf in parameters(self))
         return [float(np.sqrt(np.mean((X - X[0]).var(axis=0)))) or 1.0] * count
 
-    def start(self, guess: Guess) -> tuple["Kernel", float]:
+    def start(self, guess: Guess) -> tuple[Kernel, float]:
         """This kernel with values suited to the data, for `tune` to screen, and its typical k(x, x) there."""
         return self, 1.0
 
@@ -221,31 +221,31 @@ class Kernel(Parametrised):
         """k(X, Z) · V for V (m,) or (m, t), never storing k(X, Z). With `dtype=float32` only sums are float64."""
         return matrices.matvec(self, X, Z, V, dtype)
 
-    def on(self, columns: Any) -> "Kernel":
+    def on(self, columns: Any) -> Kernel:
         """This kernel on some columns only: k(x[columns], z[columns]). Takes names, positions or a boolean mask."""
         return kernels.OnColumns(self, columns)
 
-    def after(self, fn: Callable[[Array], Array]) -> "Kernel":
+    def after(self, fn: Callable[[Array], Array]) -> Kernel:
         """k(fn(x), fn(z)), where `fn` maps one point (d,) to (e,). An Equinox network's weights are tuned too."""
         return kernels.After(self, fn)
 
     # Makes `np.float64(2) * kernel` reach __rmul__.
     __array_ufunc__ = None
 
-    def __add__(self, other: Any) -> "Kernel":
+    def __add__(self, other: Any) -> Kernel:
         return kernels.Sum.of(self, other)
 
-    def __radd__(self, other: Any) -> "Kernel":
+    def __radd__(self, other: Any) -> Kernel:
         # The built-in sum() starts from the integer 0.
         return self if type(other) is int and other == 0 else kernels.Sum.of(other, self)
 
-    def __mul__(self, other: Any) -> "Kernel":
+    def __mul__(self, other: Any) -> Kernel:
         return kernels.Product.of(self, other)
 
-    def __rmul__(self, other: Any) -> "Kernel":
+    def __rmul__(self, other: Any) -> Kernel:
         return kernels.Product.of(other, self)
 
-    def __pow__(self, exponent: int) -> "Kernel":
+    def __pow__(self, exponent: int) -> Kernel:
         return kernels.Power(self, exponent)
 
     def formula(self) -> str:

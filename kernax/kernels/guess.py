@@ -66,7 +66,7 @@ class Guess(NamedTuple):
                     return float(np.median(x[lag:] - x[:-lag])) or np.inf
         return np.inf
 
-    def subset(self, rows: np.ndarray) -> "Guess":
+    def subset(self, rows: np.ndarray) -> Guess:
         """For the rows of a mask alone."""
         return self._replace(X=self.X[rows], y=self.y[rows] - self.y[rows].mean(), rows=int(self.rows * rows.mean()))
 

@@ -23,7 +23,7 @@ class Lags:
         self.lags, self.index, self.zero = lags, index, np.zeros((1, 1), lags.dtype)
 
     @staticmethod
-    def of(X: Array, Z: Array) -> "Lags | None":
+    def of(X: Array, Z: Array) -> Lags | None:
         """None unless X and Z are one column of float64 on the same grid."""
         if X.shape[1] != 1 or X.dtype != np.float64 or len(X) * len(Z) < _FEWEST_ENTRIES:
             return None

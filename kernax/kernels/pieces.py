@@ -17,14 +17,14 @@ class Pieces(Module):
     columns: tuple[int, ...] = eqx.field(static=True)
 
     @staticmethod
-    def between_quantiles(X: Array, columns: Any, count: int, margin: float = 0.0) -> "Pieces":
+    def between_quantiles(X: Array, columns: Any, count: int, margin: float = 0.0) -> Pieces:
         """`count` pieces for each of some columns of X, less a `margin` of the rows at each end. NaN is left out."""
         if not len(columns):
             return Pieces(np.empty(0), np.empty(0), ())
         knots = xp.nanquantile(X[:, np.asarray(columns, int)], xp.linspace(margin, 1 - margin, count + 1), axis=0).T
         return Pieces(knots[:, :-1].ravel(), knots[:, 1:].ravel(), tuple(np.repeat(columns, count).tolist()))
 
-    def without_empty(self) -> "Pieces":
+    def without_empty(self) -> Pieces:
         """Less those that ties have left with no length."""
         kept = np.flatnonzero(self.high > self.low)
         return Pieces(self.low[kept], self.high[kept], tuple(self.columns[index] for index in kept))

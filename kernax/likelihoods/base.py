@@ -72,7 +72,7 @@ class Likelihood(Parametrised):
         raise NotImplementedError(f"{type(self).__name__} must define log_density(self, y, f).")
 
     @property
-    def core(self) -> "Likelihood":
+    def core(self) -> Likelihood:
         """The likelihood of the `targets` at their `weights`."""
         return self
 

@@ -27,7 +27,7 @@ class Ramps(Parametrised):
     closed_form: ClassVar[bool] = True
 
     @staticmethod
-    def along(X: Array, columns: Any) -> "Ramps":
+    def along(X: Array, columns: Any) -> Ramps:
         """The function 0, with pieces between the quantiles of some columns of X."""
         pieces = Pieces.between_quantiles(X, columns, int(np.clip(_PIECES // len(columns), 1, _MOST_PER_COLUMN)), 0.02)
         return Ramps(np.ones(len(pieces.columns)), pieces)

@@ -57,10 +57,10 @@ class HostSystem(System):
     def diagonal(self) -> Array:
         return self.diagonals[0] if self.diagonals else super().diagonal()
 
-    def stored(self) -> "HostSystem":
+    def stored(self) -> HostSystem:
         return replace(self, kept=self.matrix())
 
-    def for_derivatives(self) -> "HostSystem":
+    def for_derivatives(self) -> HostSystem:
         return replace(self, slopes={}, diagonals=[]) if len(self.X) <= _MOST_KEPT_ROWS else self
 
     def matvec(self, V: Array) -> Array:

@@ -27,7 +27,7 @@ class Slope(NamedTuple):
     weight: Array
     sums: Sums = plain_sums
 
-    def times(self, factor: Array) -> "Slope":
+    def times(self, factor: Array) -> Slope:
         """The slope of factor ∘ k."""
         if np.ndim(factor) and np.ndim(self.weight):
             return Slope(self.weight * factor, self.sums)
@@ -54,9 +54,9 @@ class Blocks(Protocol):
 
     def host_cost(self, columns: int) -> float: ...
 
-    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> "Blocks": ...
+    def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Blocks: ...
 
-    def runnable(self) -> "Blocks": ...
+    def runnable(self) -> Blocks: ...
 
 
 def row_gradients(kernel: Blocks, X: Array, Z: Array, weights: Array) -> Array:

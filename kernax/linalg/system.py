@@ -74,14 +74,14 @@ class System(Struct):
         """B, whole."""
         return tiles.dense(self.tile, len(self.X), self.size, self.dtype)
 
-    def stored(self) -> "System":
+    def stored(self) -> System:
         """The system as a fit factors it. A rebuilt factor starts here too, so that it is the same to the last bit."""
         system, pairs = stop_gradient(self), tiles.lower_pairs(len(self.X) // self.size)
         if not stores_tiles(self.X):
             return system
         return _StoredSystem(**vars(system), kept=lax.map(lambda pair: system.kernel_tile(*pair), pairs))
 
-    def for_derivatives(self) -> "System":
+    def for_derivatives(self) -> System:
         """This system, told that `derivatives` will follow its factorisation."""
         return self
 
@@ -91,7 +91,7 @@ class System(Struct):
         total = add_tile_products(jnp.zeros_like(parts), lambda _, pair: self.kernel_tile(*pair), pairs, parts)
         return tiles.as_columns(total) + self.noise[:, None] * V
 
-    def pull_back(self, cotangent: TileFunction, wanted: "System") -> "System":
+    def pull_back(self, cotangent: TileFunction, wanted: System) -> System:
         """The gradient of ⟨C, B⟩ for the symmetric C whose lower tiles `cotangent` gives.
 
         `wanted` holds True at the leaves to differentiate; the result holds None at the others.

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
@@ -22,8 +22,6 @@ from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 from kernax.solvers.weights import with_slopes_at_zero
 
-T = TypeVar("T")
-
 
 def random_rows(data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
     """Up to `count` rows of positive weight, in random order."""
@@ -42,7 +40,7 @@ class Expansion(NamedTuple):
     curvature: Array
     state: Array | None = None
 
-    def with_scale(self, scale: Array, slopes: Array, bends: Array, coupling: Array) -> "Expansion":
+    def with_scale(self, scale: Array, slopes: Array, bends: Array, coupling: Array) -> Expansion:
         """Extended to `scale`, from the loss's `slopes` and `bends` (t,) in the logarithm of each output's.
 
         Each output has its share of the mixed derivatives `coupling` (p,), as it has of the bends.
@@ -112,7 +110,7 @@ class Loss(Module):
         problem = replace(self.problem, data=data.padded(rows) if rows > len(data.X) else data)
         return replace(self, problem=self.solver.lay_out(problem, self.job, host=False))
 
-    def run(self, method: Callable[[Self, Ridge], T], model: Ridge) -> T:
+    def run[T](self, method: Callable[[Self, Ridge], T], model: Ridge) -> T:
         """method(self, model), in the engine that the data is laid out for."""
         with engine(self.problem.on_host):
             return method(self, model) if self.problem.on_host else to_numpy(_compiled(method, self, model))
@@ -202,15 +200,15 @@ class Objective(Module):
         if not isinstance(model, Ridge):
             raise ValueError(f"model must be a Ridge, such as Ridge(kernel), got {type(model).__name__}.")
 
-    def subset(self, index: np.ndarray) -> "Objective":
+    def subset(self, index: np.ndarray) -> Objective:
         """The same objective for these rows of the data."""
         return self
 
-    def with_fixed_folds(self, y: np.ndarray) -> "Objective":
+    def with_fixed_folds(self, y: np.ndarray) -> Objective:
         """The same objective, in a form whose folds stay with their rows in a `subset`."""
         return self
 
-    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> "Objective":
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> Objective:
         """The same objective, with any rows that it holds replaced by function(rows, their column names)."""
         return self
 

@@ -133,10 +133,10 @@ class KFold(Objective):
             raise ValueError("KFold needs at least two folds, but these groups or this splitter give one.")
         return CrossValidationLoss.of(model, data, Scorer.of(self.score, data, output_shape), _stacked(folds))
 
-    def subset(self, index: np.ndarray) -> "KFold":
+    def subset(self, index: np.ndarray) -> KFold:
         return self if self.groups is None else replace(self, groups=tuple(self.groups[row] for row in index))
 
-    def with_fixed_folds(self, y: np.ndarray) -> "KFold":
+    def with_fixed_folds(self, y: np.ndarray) -> KFold:
         if self.groups is None and not self._is_splitter:
             return self
         labels = np.empty(len(y), int)

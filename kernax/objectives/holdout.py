@@ -84,7 +84,7 @@ class Holdout(Objective):
     def pairs_copies(self) -> bool:
         return False
 
-    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> "Holdout":
+    def map_validation(self, function: Callable[[Data, tuple[str, ...] | None], Data]) -> Holdout:
         X, y, weight = function(self.validation, self.column_names)
         return Holdout(X, y, weight, self.score)
 

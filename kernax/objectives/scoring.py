@@ -51,7 +51,7 @@ class Scorer(Module):
     snapshot: Snapshot | None = eqx.field(static=True, default=None)
 
     @staticmethod
-    def of(score: Score, data: Data, output_shape: tuple[int, ...]) -> "Scorer":
+    def of(score: Score, data: Data, output_shape: tuple[int, ...]) -> Scorer:
         if not callable(score):
             # Leaving the row count out lets one compiled program serve every n of a padded size.
             return Scorer(score, (), False)

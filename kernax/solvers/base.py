@@ -116,7 +116,7 @@ class Posterior(Struct):
         """Whether so many variances can be computed at a time."""
         return fits_in_memory(VARIANCE_BYTES * rows * self.size)
 
-    def laid_out(self, cache: Any = None) -> "Posterior":
+    def laid_out(self, cache: Any = None) -> Posterior:
         """This posterior, padded as the present engine, or else its `cache`, needs it."""
         return self
 
@@ -128,7 +128,7 @@ class Posterior(Struct):
     def moments(self, cache: Any, Z: Array) -> Array:
         """`mean` with the function's variance as a last column, (m, t + 1), from one pass over k(Z, X)."""
 
-    def part_moments(self, cache: Any, part: "Posterior", Z: Array) -> Array:
+    def part_moments(self, cache: Any, part: Posterior, Z: Array) -> Array:
         """`moments` of one of its `parts`."""
         return part.moments(cache, Z)
 
@@ -144,11 +144,11 @@ class Posterior(Struct):
     def coefficients(self) -> Array:
         """The dual coefficients α, (n, t)."""
 
-    def map_kernel(self, function: Callable[[Kernel], Kernel]) -> "Posterior":
+    def map_kernel(self, function: Callable[[Kernel], Kernel]) -> Posterior:
         """This posterior, with `function` applied to its kernel."""
         return jax.tree.map(lambda part: function(part) if is_kernel(part) else part, self, is_leaf=is_kernel)
 
-    def trimmed(self, rows: int) -> "Posterior":
+    def trimmed(self, rows: int) -> Posterior:
         """Without the padding of a fit to `rows` rows."""
         return self
 
@@ -208,7 +208,7 @@ class Solver(Module):
 
     __getstate__ = without_mesh
 
-    def __deepcopy__(self, memo: dict) -> "Solver":
+    def __deepcopy__(self, memo: dict) -> Solver:
         # Unlike a pickle, a copy keeps the mesh. scikit-learn's `clone` makes one.
         return replace(self)
 
@@ -232,7 +232,7 @@ class Solver(Module):
         """What to do when the job is too large."""
         return "Use solver=ConjugateGradient() for the exact model, or solver=Nystrom(centers) to approximate it."
 
-    def plan(self, problem: Problem, job: Job) -> tuple["Solver", ...]:
+    def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         """The solvers to try in turn. It refuses a job that it cannot do, or that would not fit in memory."""
         name = f"{type(self).__name__} on {len(problem.data.X):,} rows"
         require_memory(self.memory_needed(problem, job), name, self.remedy())
@@ -242,15 +242,15 @@ class Solver(Module):
         """The problem as this solver's methods take it: for the host if that suits, unless not `host`."""
         raise NotImplementedError
 
-    def on_subset(self, rows: int) -> "Solver":
+    def on_subset(self, rows: int) -> Solver:
         """The solver with which to tune on so many of the rows."""
         return self
 
-    def map_points(self, function: Callable[[Array], Array]) -> "Solver":
+    def map_points(self, function: Callable[[Array], Array]) -> Solver:
         """This solver, with `function` applied to any inputs that it holds."""
         return self
 
-    def with_variances(self) -> "Solver":
+    def with_variances(self) -> Solver:
         """This solver, with fits that give variances."""
         return self
 

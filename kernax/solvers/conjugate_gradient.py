@@ -79,7 +79,7 @@ class ConjugateGradient(Factoriser):
     def _budget(self, X: Array) -> Budget:
         return Budget(self.memory or _usable_memory(self.mesh), product_rows(len(X)), X.shape[1])
 
-    def within(self, cost: float, problem: Problem) -> "ConjugateGradient | None":
+    def within(self, cost: float, problem: Problem) -> ConjugateGradient | None:
         """This solver limited to the steps that `cost` pays for, or None if a fit would typically take more."""
         (rows, columns), outputs = problem.data.X.shape, problem.data.y.shape[1]
         # A kernel value, or fetching it from memory, takes as long as about 100 operations.

@@ -74,7 +74,7 @@ def fold_covariances(folds: Folds, blocks: Any, left: Array, right: Array, activ
         cancelled = rounding * xp.abs(xp.diagonal(covariance, axis1=1, axis2=2) * before) > 1
         return xp.where(cancelled[:, :, None], np.nan, covariance)
 
-    return tuple(map(invert, folds, blocks))
+    return tuple(map(invert, folds, blocks, strict=True))
 
 
 def block_cotangents(folds: Folds, covariances: Any, residual: Array, d_alpha: Array, d_variance: Array) -> Any:
@@ -86,7 +86,7 @@ def block_cotangents(folds: Folds, covariances: Any, residual: Array, d_alpha: A
         cross = dot(gather(d_alpha, index), gather(residual, index).mT)
         return -(cross + cross.mT) / 2 - dot(covariance * gather(d_variance, index)[:, None], covariance)
 
-    return tuple(map(cotangent, folds, covariances))
+    return tuple(map(cotangent, folds, covariances, strict=True))
 
 
 def fold_memory(folds: tuple[Array, ...], width: int) -> None:

@@ -97,7 +97,7 @@ class NystromPosterior(FeaturePosterior):
             )
         return super().build_cache(), whitening(self.design)
 
-    def trimmed(self, rows: int) -> "NystromPosterior":
+    def trimmed(self, rows: int) -> NystromPosterior:
         return self if self.observations is None else replace(self, observations=self.observations.subset(slice(rows)))
 
     def coefficients(self) -> Array:
@@ -158,7 +158,7 @@ class Nystrom(FeatureSolver):
     def map_points(self, function: Callable[[Array], Array]) -> Solver:
         return self if self.centers is None else replace(self, centers=function(self.centers))
 
-    def with_variances(self) -> "Nystrom":
+    def with_variances(self) -> Nystrom:
         return replace(self, variances=True)
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:

@@ -59,7 +59,7 @@ class PrimalPosterior(FeaturePosterior):
     def host_gives_variances(self, cache: Any, rows: int) -> bool:
         return self.host_predicts(rows)
 
-    def trimmed(self, rows: int) -> "PrimalPosterior":
+    def trimmed(self, rows: int) -> PrimalPosterior:
         return replace(self, alpha=self.alpha[:rows])
 
     def weights(self) -> Array:

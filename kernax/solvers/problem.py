@@ -41,7 +41,7 @@ class Trend(Struct):
     whitening: Array | None = None
 
     @staticmethod
-    def of(kind: str, data: Data) -> "Trend":
+    def of(kind: str, data: Data) -> Trend:
         """The basis for these rows. Fits do not depend on its choice, so it carries no derivative."""
         if kind == "zero":
             return Trend(kind, np.zeros(data.y.shape[1], widest()))
@@ -107,13 +107,13 @@ class Problem(Struct):
     on_host: bool = eqx.field(static=True, default=False)
     heavy: Array | None = None
 
-    def for_xla(self, data: Data) -> "Problem":
+    def for_xla(self, data: Data) -> Problem:
         """The problem with its rows laid out for XLA."""
         problem = replace(self, data=data, on_host=False)
         make_room_to_compile((jax.tree.structure(problem), data.X.shape, data.y.shape))
         return problem
 
-    def capped(self) -> "Problem":
+    def capped(self) -> Problem:
         """The problem with no heavy row's noise below rounding, 1e-11 of its k(x, x).
 
         The other rows could not be resolved beside it, and λ would have to rise for them all.

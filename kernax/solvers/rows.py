@@ -32,24 +32,24 @@ class Data(NamedTuple):
     weight: Array
 
     @staticmethod
-    def checked(X: Any, y: Any, sample_weight: Any, suffix: str = "") -> tuple["Data", tuple[int, ...]]:
+    def checked(X: Any, y: Any, sample_weight: Any, suffix: str = "") -> tuple[Data, tuple[int, ...]]:
         """The user's arrays, checked but not copied, and the shape of one row of y: () or (t,)."""
         require_same_index(X, **{"y" + suffix: y, "sample_weight": sample_weight})
         X = as_inputs(X, "X" + suffix)
         y = as_targets(y, len(X), "y" + suffix, "X" + suffix)
         return Data(X, y.reshape(len(y), -1), as_weights(sample_weight, len(X))), y.shape[1:]
 
-    def padded(self, rows: int | None = None, copy: bool = True) -> "Data":
+    def padded(self, rows: int | None = None, copy: bool = True) -> Data:
         """In the widest float type, and extended to `rows` rows, by default whole tiles. A fit may keep a copy."""
         rows = padded_size(len(self.X)) if rows is None else rows
         X, y, weight = (array.astype(widest(), copy=copy) for array in self)
         return Data(pad_rows(X, rows, "edge"), pad_rows(y, rows), pad_rows(weight, rows))
 
-    def sample(self, most: int) -> "Data":
+    def sample(self, most: int) -> Data:
         """At most so many rows, evenly spaced."""
         return self.subset(slice(None, None, -(-len(self.X) // most)))
 
-    def subset(self, index: slice | Array) -> "Data":
+    def subset(self, index: slice | Array) -> Data:
         """Some of the rows."""
         return Data(*(array[index] for array in self))
 

@@ -62,7 +62,7 @@ class Axis(NamedTuple):
     calendar: tuple[float, ...] = ()
 
     @staticmethod
-    def of(X: Array, column: int, calendar: Sequence[float] = ()) -> "Axis":
+    def of(X: Array, column: int, calendar: Sequence[float] = ()) -> Axis:
         """For a column that varies. Of the `calendar`, it keeps the periods that the rows can show."""
         values = np.unique(X[:, column])
         median = np.quantile(gaps := np.diff(values), 0.5, method="lower")

@@ -32,7 +32,7 @@ class Factor(NamedTuple):
     size: float = 1.0
     is_on_column: bool = False
 
-    def on(self, column: int) -> "Factor":
+    def on(self, column: int) -> Factor:
         """A factor of one column, for a table in which that has this position."""
         priors = {f"kernel.{path}": prior for path, prior in self.priors.items()}
         return self._replace(column=column, kernel=self.kernel.on(column), priors=priors, is_on_column=True)
@@ -62,7 +62,7 @@ class Term(NamedTuple):
         """Its first factor of one of these kinds."""
         return next((factor for factor in self.factors if factor.kind in kinds), None)
 
-    def times(self, *factors: Factor) -> "Term":
+    def times(self, *factors: Factor) -> Term:
         return self._replace(factors=(*self.factors, *factors))
 
 
@@ -81,14 +81,14 @@ class Structure(NamedTuple):
         """The same for structures that differ only in order and in tuned values."""
         return str(sorted(sorted(str((f.kind, f.column, f.variant)) for f in term.factors) for term in self.terms))
 
-    def plus(self, *terms: Term) -> "Structure":
+    def plus(self, *terms: Term) -> Structure:
         return self._replace(terms=(*self.terms, *terms))
 
-    def swapping(self, index: int, *terms: Term) -> "Structure":
+    def swapping(self, index: int, *terms: Term) -> Structure:
         """With these terms, or none, in the place of one."""
         return self._replace(terms=(*self.terms[:index], *terms, *self.terms[index + 1 :]))
 
-    def keeping(self, terms: Iterable[Term]) -> "Structure":
+    def keeping(self, terms: Iterable[Term]) -> Structure:
         return self._replace(terms=tuple(terms))
 
     def after(self, first: Kernel) -> tuple[Sum, dict[str, LogNormal | None]]:
@@ -100,7 +100,7 @@ class Structure(NamedTuple):
                 priors |= {f"kernel.terms.{i}.factors.{j}.{path}": prior for path, prior in factor.priors.items()}
         return Sum((first, *(term.kernel for term in self.terms))), priors
 
-    def tuned(self, products: Iterable[Any], lam: Any) -> "Structure":
+    def tuned(self, products: Iterable[Any], lam: Any) -> Structure:
         """With the values of these tuned kernels, one for each term."""
 
         def term(old: Term, amplitude: Constant, *kernels: Kernel) -> Term:
@@ -111,7 +111,7 @@ class Structure(NamedTuple):
             tuple(term(old, *new.factors) for old, new in zip(self.terms, products, strict=True)), float(lam)
         )
 
-    def scaled(self, ratio: float) -> "Structure":
+    def scaled(self, ratio: float) -> Structure:
         """For a y with so many times the variance."""
 
         def term(old: Term) -> Term:

@@ -30,7 +30,7 @@ class Measure(NamedTuple):
     place: Callable[[float], str]
 
     @staticmethod
-    def of(name: str, span: float, unit: str | None) -> "Measure":
+    def of(name: str, span: float, unit: str | None) -> Measure:
         """For a column of numbers. One that is called "year" or the like is its own unit."""
         if unit is None and (word := _TIME_WORD.fullmatch(name)):
             unit = f"{word[1].lower()}s"

@@ -64,7 +64,7 @@ class Runner:
     def value(self) -> float:
         return self.point.value
 
-    def advance(self, steps: int, others: Iterable["Runner"] = ()) -> bool:
+    def advance(self, steps: int, others: Iterable[Runner] = ()) -> bool:
         """Take some steps. False if they lead to where one of the `others` is already."""
         for point in itertools.islice(self.descent, steps):
             self.point = point

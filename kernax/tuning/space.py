@@ -72,7 +72,7 @@ class Space(Module):
         priors: Mapping,
         scale: bool,
         declared_only: bool = False,
-    ) -> "Space":
+    ) -> Space:
         """The space of `model`'s floating-point leaves, less frozen ones, exact zeros and, unless asked, `scale`."""
         leaves = parameters(model)
         tunable = [leaf for leaf in leaves if eqx.is_inexact_array(leaf.value) and leaf.domain != "data"]

@@ -155,7 +155,9 @@ def test_the_likelihood_and_its_gradient_are_close_and_repeatable(x64):
     for name in ("lam", "kernel"):
         direction = replace(jax.tree.map(np.zeros_like, iterative), **{name: getattr(iterative, name)})
         slope = oracles.slope(lambda model: oracles.likelihood(model, X, y, weight), iterative, direction)
-        assert sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(direction))) == pytest.approx(slope, abs=2)
+        assert sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(direction), strict=True)) == pytest.approx(
+            slope, abs=2
+        )
 
 
 def test_refuses_before_allocating():

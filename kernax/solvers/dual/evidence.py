@@ -24,7 +24,7 @@ class Solved(NamedTuple):
     ok: Array
 
     @staticmethod
-    def of(solver: Factoriser, inputs: Scaled) -> "Solved":
+    def of(solver: Factoriser, inputs: Scaled) -> Solved:
         """Solve for Y and H."""
         system, Y, H = inputs
         factor, R = solver.factorise(system), xp.hstack([Y, H])

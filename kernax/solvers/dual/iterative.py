@@ -110,7 +110,7 @@ class IterativeFactor(Factor):
         if batches == 1:
             return solve_batch(R, prior)
         if not transforming():
-            return jnp.hstack(list(map(solve_batch, jnp.hsplit(R, batches), jnp.split(prior, batches))))
+            return jnp.hstack(list(map(solve_batch, jnp.hsplit(R, batches), jnp.split(prior, batches), strict=True)))
         stacked = R.reshape(len(R), batches, -1).swapaxes(0, 1), prior.reshape(batches, -1)
         return lax.map(lambda batch: solve_batch(*batch), stacked).swapaxes(0, 1).reshape(R.shape)
 

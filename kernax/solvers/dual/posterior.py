@@ -30,7 +30,7 @@ class DualPosterior(Posterior):
     solution: Detrended
 
     @staticmethod
-    def of(solver: Factoriser, problem: Problem, system: System, solution: Detrended) -> "DualPosterior":
+    def of(solver: Factoriser, problem: Problem, system: System, solution: Detrended) -> DualPosterior:
         """The posterior of a solved problem."""
         return DualPosterior(solver, problem.kernel, problem.lam, system.X, system.root_weight, problem.trend, solution)
 
@@ -56,14 +56,14 @@ class DualPosterior(Posterior):
     def has_room(self, cache: Factor, rows: int) -> bool:
         return VARIANCE_BYTES * rows * self.size <= cache.spare_memory and super().has_room(cache, rows)
 
-    def laid_out(self, cache: Factor | None = None) -> "DualPosterior":
+    def laid_out(self, cache: Factor | None = None) -> DualPosterior:
         rows = self.size if on_host() else self.solver.padded_rows(self.size) if cache is None else cache.rows
         return self if rows == self.size else self._with_rows(lambda array, mode: pad_rows(array, rows, mode))
 
-    def trimmed(self, rows: int) -> "DualPosterior":
+    def trimmed(self, rows: int) -> DualPosterior:
         return self._with_rows(lambda array, _: array[:rows])
 
-    def _with_rows(self, resize: Callable[[Array, str], Array]) -> "DualPosterior":
+    def _with_rows(self, resize: Callable[[Array, str], Array]) -> DualPosterior:
         alpha, beta, solved_basis, inverse_gram = self.solution
         solution = Detrended(resize(alpha, "constant"), beta, resize(solved_basis, "constant"), inverse_gram)
         root_weight = resize(self.root_weight, "constant")

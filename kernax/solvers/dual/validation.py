@@ -36,7 +36,7 @@ class CrossValidation(NamedTuple):
     ok: Array
 
     @staticmethod
-    def of(solver: Factoriser, inputs: Scaled, folds: Folds) -> "CrossValidation":
+    def of(solver: Factoriser, inputs: Scaled, folds: Folds) -> CrossValidation:
         """Hold out each fold in turn, from one factorisation."""
         factor, fitted, ok = Solved.of(solver, inputs)
         whole, left = factor.whole_inverse(ok), dot(fitted.solved_basis, fitted.inverse_gram)

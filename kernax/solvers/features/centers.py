@@ -28,7 +28,7 @@ class CenterFeatures(Design):
     jitter: float = eqx.field(static=True)
 
     @staticmethod
-    def of(problem: Problem, centers: Array) -> "CenterFeatures":
+    def of(problem: Problem, centers: Array) -> CenterFeatures:
         """The features of these centres."""
         summed, computed = np.finfo(widest()), np.finfo(problem.dtype)
         jitter = 4 * len(centers) * float(summed.eps) + _JITTER[problem.dtype.itemsize] * float(computed.eps)
