@@ -1,9 +1,11 @@
 # Each target first installs what it needs into $(VENV), from nothing but Python 3.14 or newer.
+# test-gpu and bench-gpu need no network: they run $(PYTHON) with the packages that it has.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS := --numprocesses=auto --maxprocesses=8
 
-.PHONY: demo test test-gpu lint bench bench-gpu docs notebooks
+.PHONY: demo test test-gpu check-gpu lint bench bench-gpu docs notebooks
 
 # Tune a model on real data, and write quickstart.png.
 demo: $(VENV)/plot.installed
@@ -11,12 +13,22 @@ demo: $(VENV)/plot.installed
 
 # The tests and the docstrings' examples. ARGS goes to pytest, as in `make test ARGS="-k tune"`.
 test: $(VENV)/test.installed
-	JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest $(WORKERS) --dist=loadfile $(ARGS)
 
 # The same on an NVIDIA card, with XLA's optimisations on. It fails if JAX finds no card.
-test-gpu: $(VENV)/test.installed $(VENV)/cuda.installed
-	JAX_PLATFORMS=cuda,cpu $(BIN)/python -c "import jax; print(jax.devices('cuda'))"
-	JAX_PLATFORMS=cuda,cpu JAX_DISABLE_MOST_OPTIMIZATIONS=false $(BIN)/pytest --numprocesses=4 --dist=loadfile $(ARGS)
+test-gpu:
+	JAX_PLATFORMS=cuda,cpu $(PYTHON) -c "import jax; print(jax.devices('cuda'))"
+	JAX_PLATFORMS=cuda,cpu JAX_DISABLE_MOST_OPTIMIZATIONS=false $(PYTHON) -m pytest --verbose --numprocesses=auto \
+		--maxprocesses=12 --dist=worksteal $(ARGS)
+
+# What can be checked with no card: each program as XLA compiles it for an H100, then a card's tiles on the CPU.
+# JAX's CUDA plugin complains where there is no card, so it gets an environment of its own.
+check-gpu:
+	$(MAKE) VENV=$(VENV)-card $(VENV)-card/card-compiler.installed
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_DISABLE_MOST_OPTIMIZATIONS=false \
+		JAX_ENABLE_COMPILATION_CACHE=false $(VENV)-card/bin/pytest $(WORKERS) tests/card/check_programs.py
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(VENV)-card/bin/pytest $(WORKERS) --as-on-a-card \
+		tests/linalg tests/solvers
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check
@@ -28,8 +40,8 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu: $(VENV)/bench.installed $(VENV)/cuda.installed
-	$(BIN)/python -m benchmarks gpu --device gpu $(ARGS)
+bench-gpu:
+	$(PYTHON) -m benchmarks gpu --device gpu $(ARGS)
 
 # Build the manual into site/.
 docs: $(VENV)/docs.installed

@@ -61,7 +61,6 @@ def as_on_a_card():
     jax.clear_caches()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("kernax.device.default_device", lambda: card)
-        patch.setattr("kernax.engine.on_cpu", lambda: True)
         without_host(patch)
         yield
     jax.clear_caches()
@@ -71,9 +70,10 @@ def pytest_addoption(parser):
     parser.addoption("--as-on-a-card", action="store_true", help="use a card's formulas and tile sizes on the CPU")
 
 
-def pytest_collection_modifyitems(config, items):
-    for item in items if config.getoption("--as-on-a-card") else ():
-        item.fixturenames.insert(0, "as_on_a_card")
+@pytest.fixture(scope="module", autouse=True)
+def chosen_sizes(request):
+    if request.config.getoption("--as-on-a-card"):
+        request.getfixturevalue("as_on_a_card")
 
 
 @pytest.fixture

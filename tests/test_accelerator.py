@@ -113,3 +113,29 @@ def test_the_accelerators_tiles_give_the_same_answers():
     assert_allclose(fit.predict(Z), expected.mean, atol=1e-9)
     with pytest.raises(ValueError, match="X contains NaN at row 0, column 0"):
         model.fit(inputs * np.nan, Y)
+
+
+@pytest.mark.parametrize("columns", [1, 5, 20])
+@pytest.mark.parametrize("unit", [1e-25, 1.0, 1e25])
+def test_float32_distances_keep_their_digits_across_a_million_lengthscales(x64, columns, unit):
+    rng = np.random.default_rng(0)
+    inputs = unit * (1.7e9 + 1e6 * rng.normal(size=(8, 1, columns)) + rng.normal(size=(8, 6, columns))).reshape(48, -1)
+    scales = unit * rng.uniform(1, 2, columns) * columns
+    for kernel in (kx.RBF(scales), kx.Matern(scales, nu=0.5), kx.Laplacian(scales)):
+
+        def total(kernel, dtype):
+            return (block := kernel.block(inputs, inputs, np.dtype(dtype))).sum(), block
+
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            gradient, block = jax.jit(jax.grad(total, has_aux=True), static_argnums=1)(kernel, np.float32)
+        assert_allclose(block, oracles.gram(kernel, inputs), atol=1e-6)
+        if unit == 1:
+            slope = oracles.slope(lambda kernel: oracles.gram(kernel, inputs).sum(), kernel, kernel)
+            assert gradient.lengthscale @ scales == pytest.approx(slope, rel=1e-4)
+
+
+def test_a_product_takes_strips_that_do_not_divide_the_rows(monkeypatch):
+    monkeypatch.setattr("kernax.linalg.cross.card_memory", lambda: 1 << 24)
+    inputs, targets, _ = problems.table(1100)
+    expected = oracles.gram(kx.RBF(2.0), X, inputs) @ targets
+    assert_allclose(kx.RBF(2.0).matvec(X, inputs, targets), expected, atol=1e-10)

@@ -1,5 +1,6 @@
 import functools
 import pickle
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import kernax as kx
 from kernax import device
+from kernax.engine import engine, nearby
 from kernax.estimators import KernelClassifier
 from tests import problems
 
@@ -109,3 +111,27 @@ def test_programs_are_dropped_before_the_memory_maps_run_out(monkeypatch):
         device.make_room_to_compile.cache_clear()
         model.fit(*problems.curve())
         assert cleared == expected
+
+
+@pytest.mark.parametrize(("stats", "free"), [(None, 8 << 30), ({"bytes_limit": 900, "bytes_in_use": 200}, 700)])
+def test_sizes_and_budgets_follow_the_default_device(monkeypatch, stats, free):
+    chosen = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(device, "jax", SimpleNamespace(config=SimpleNamespace(jax_default_device=chosen)))
+    assert not device.on_cpu() and device.free_memory() == free
+
+
+def test_the_default_device_may_be_named():
+    with jax.default_device("cpu"):
+        assert device.default_device() == jax.devices("cpu")[0]
+
+
+def test_small_jobs_beside_a_card_compile_nothing_for_it(monkeypatch, compilations):
+    def card_unless_told():
+        return jax.config.jax_default_device or SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+
+    monkeypatch.setattr(device, "default_device", card_unless_told)
+    X, y = problems.curve()
+    kx.tune(kx.Ridge(1.0 * kx.Matern()), X, y).model.fit(X, y).variance(X)
+    assert compilations == []
+    with engine(host=True):
+        assert nearby(device.on_cpu)() and not device.on_cpu()

@@ -18,7 +18,12 @@ TileFunction = Callable[[Array, Array], Array]
 
 # (most rows, tile sizes to choose from). Small tiles waste less on the diagonal; large ones multiply faster.
 _CPU_TILES = ((64, (64,)), (1024, (128,)), (3072, (192, 256)), (np.inf, (384, 448, 512)))
-_ACCELERATOR_TILES = ((1024, (256, 512, 1024)), (8192, (1024, 1280)), (32768, (2048,)), (np.inf, (4096,)))
+_ACCELERATOR_TILES = (
+    (1024, (256, 512, 1024)),
+    (8192, (1024, 1280)),
+    (32768, (1536, 1792, 2048)),
+    (np.inf, (3584, 3840, 4096)),
+)
 
 # The few arrays of this side that a kernel's formula makes stay in the processor's cache.
 HOST_TILE = 208

@@ -86,6 +86,8 @@ class Loss(Module):
         """The loss on these observed rows, by the model's solver: a direct one if it has the choice."""
         plan, problem = model.plan(data, cls.job)
         solver = min(plan, key=lambda solver: solver.iterates)
+        # Derivatives need more than a fit, and under another likelihood they hold B⁻¹ whole.
+        solver.require_room(problem, "evidence" if model.likelihood.is_plain else "held_out")
         data = with_slopes_at_zero(data, model.lam) if cls.continuous_in_weights else data
         code = None if transforming() else model.likelihood.snapshot(data.X.shape[1])
         problem = solver.lay_out(replace(problem, data=data), cls.job)

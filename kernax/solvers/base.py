@@ -234,9 +234,13 @@ class Solver(Module):
 
     def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         """The solvers to try in turn. It refuses a job that it cannot do, or that would not fit in memory."""
+        self.require_room(problem, job)
+        return (self,)
+
+    def require_room(self, problem: Problem, job: Job) -> None:
+        """Refuse a job that would not fit in memory."""
         name = f"{type(self).__name__} on {len(problem.data.X):,} rows"
         require_memory(self.memory_needed(problem, job), name, self.remedy())
-        return (self,)
 
     def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
         """The problem as this solver's methods take it: for the host if that suits, unless not `host`."""

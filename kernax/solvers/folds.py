@@ -89,11 +89,11 @@ def block_cotangents(folds: Folds, covariances: Any, residual: Array, d_alpha: A
     return tuple(map(cotangent, folds, covariances, strict=True))
 
 
-def fold_memory(folds: tuple[Array, ...], width: int) -> None:
-    """Refuse folds whose rows of U, with their derivatives, would not fit."""
+def fold_memory(folds: tuple[Array, ...], width: int, besides: float) -> None:
+    """Refuse folds whose rows of U, with their derivatives, would not fit `besides` so many bytes."""
     rows = sum(index.size for index in folds)
     remedy = "Use LeaveOneOut or Holdout, which stream the rows."
-    require_memory(6 * 8 * rows * width, f"KFold on {rows:,} rows and {width:,} features", remedy)
+    require_memory(besides + 6 * 8 * rows * width, f"KFold on {rows:,} rows and {width:,} features", remedy)
 
 
 def leave_folds_out(folds: Folds, influence: Array, residual: Array) -> tuple[Array, Array]:

@@ -7,6 +7,8 @@ import pytest
 import kernax as kx
 from kernax.estimators.default_kernel import TableMatern
 from kernax.linalg.cross import multiply
+from kernax.linalg.system import System
+from kernax.linalg.tile_cache import uncached
 from tests.card.compiler import Program
 
 pytestmark = pytest.mark.usefixtures("as_on_a_card", "x64", "broadcasting")
@@ -24,13 +26,13 @@ SOLVERS = {
     "Nystrom": kx.Ridge(KERNEL, 0.1, "constant", kx.Nystrom(np.zeros((512, COLUMNS)))),
     "ConjugateGradient": kx.Ridge(KERNEL, 0.1, "constant", kx.ConjugateGradient(memory=4e9)),
 }
-OBJECTIVES = {
-    "likelihood": (kx.MarginalLikelihood(), "evidence"),
-    "leave-one-out": (kx.LeaveOneOut(), "held_out"),
-    "k-fold": (kx.KFold(5), "held_out"),
-    "GCV": (kx.GCV(), "held_out"),
-    "holdout": (kx.Holdout(np.zeros((500, COLUMNS)), np.zeros(500)), "fit"),
-}
+OBJECTIVES = [
+    kx.MarginalLikelihood(),
+    kx.Holdout(np.zeros((500, COLUMNS)), np.zeros(500)),
+    kx.LeaveOneOut(),
+    kx.KFold(5),
+    kx.GCV(),
+]
 LIKELIHOODS = [
     kx.StudentT(),
     kx.Heteroscedastic(),
@@ -46,12 +48,12 @@ def table(rows=ROWS):
     return np.random.default_rng(0).normal(size=(rows, COLUMNS)), np.arange(rows) % 2.0
 
 
-def planned(model, job):
-    """The bytes that kernax checks are free before it starts."""
-    model, data, _ = model.observing(*table(), None)
-    (solver, *_), problem = model.plan(data, job)
-    job = job if model.likelihood.core.job == "fit" else model.likelihood.core.job
-    return solver.memory if solver.iterates else solver.memory_needed(problem, job)
+@pytest.fixture
+def planned(monkeypatch):
+    """A function that gives the most bytes that kernax has required to be free, or else the model's own budget."""
+    required = []
+    monkeypatch.setattr("kernax.device.fits_in_memory", lambda needed: required.append(needed) or True)
+    return lambda model: model.solver.memory if model.solver.iterates else max(required)
 
 
 def fitted(model):
@@ -62,26 +64,30 @@ def differentiated(objective, model):
     return Program(jax.value_and_grad(objective), model.observing(*table(), None)[0], *table())
 
 
+def named(part):
+    return part if isinstance(part, str) else type(part).__name__
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_a_fit_keeps_to_its_plan(solver):
-    assert fitted(SOLVERS[solver]).bytes <= planned(SOLVERS[solver], "fit")
+def test_a_fit_keeps_to_its_plan(solver, planned):
+    assert fitted(SOLVERS[solver]).bytes <= planned(SOLVERS[solver])
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_a_gradient_keeps_to_its_plan(solver, name):
-    model, (objective, job) = SOLVERS[solver], OBJECTIVES[name]
-    if model.solver.iterates and job == "held_out":
-        pytest.skip("ConjugateGradient does not cross-validate.")
-    assert differentiated(objective, model).bytes <= planned(model, job)
+@pytest.mark.parametrize(
+    ("solver", "objective"),
+    [(name, each) for name, model in SOLVERS.items() for each in OBJECTIVES[: 2 if model.solver.iterates else None]],
+    ids=named,
+)
+def test_a_gradient_keeps_to_its_plan(solver, objective, planned):
+    assert differentiated(objective, SOLVERS[solver]).bytes <= planned(SOLVERS[solver])
 
 
-@pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=lambda likelihood: type(likelihood).__name__)
-def test_a_likelihood_keeps_to_its_plan_in_float32_tiles(likelihood):
+@pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=named)
+def test_a_likelihood_keeps_to_its_plan_in_float32_tiles(likelihood, planned):
     model = kx.Ridge(KERNEL, 0.1, solver=kx.Cholesky(), dtype=np.float32, likelihood=likelihood)
     program = differentiated(kx.MarginalLikelihood(), model)
     assert program.largest_float64() < TILE
-    assert program.bytes <= planned(model, "evidence")
+    assert program.bytes <= planned(model)
 
 
 @pytest.mark.parametrize("solver", ["Cholesky", "Eigen", "Nystrom"])
@@ -109,3 +115,9 @@ def test_variances_after_a_million_rows_keep_to_the_budget():
     model = kx.Ridge(KERNEL, 0.1, solver=kx.ConjugateGradient(memory=40e9))
     program = Program(lambda model, X, y, Z: model.fit(X, y).variance(Z), model, *table(10**6), table(513)[0])
     assert program.bytes <= model.solver.memory
+
+
+def test_the_steps_of_conjugate_gradients_have_no_float64_tile():
+    system = System(KERNEL, np.array(0.1), np.zeros((20_480, COLUMNS)), np.ones(20_480))
+    product = Program(lambda system, V: uncached(system, None, np.float32).matvec(V), system, np.zeros((20_480, 2)))
+    assert product.largest_float64() < TILE

@@ -29,3 +29,15 @@ def test_map_rows_covers_every_row_in_bounded_chunks(rows):
 
 def test_packed_slots_follow_the_lower_pairs():
     assert_array_equal(tiles.slot(*tiles.lower_pairs(7).T), np.arange(28))
+
+
+@given(st.integers(8193, 10**6))
+@example(8193)
+def test_padding_on_a_card_adds_at_most_a_half_to_a_factorisation(rows):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiles, "on_cpu", lambda: False)
+        assert (tiles.padded_size(rows) / rows) ** 3 < 1.5
+
+
+def test_chunks_shrink_until_they_fit():
+    assert tiles.chunk_size(5000, fits=lambda rows: rows <= 100) == 64

@@ -5,12 +5,14 @@ With a port it is one of two processes that have two devices each, and talk over
 
 import functools
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 from jaxlib import _jax
 
 import kernax as kx
+from kernax.linalg.neighbours import SparseRoot
 from tests import problems
 
 # Three tiles among four devices leaves one with nothing to do.
@@ -24,6 +26,19 @@ def model(solver):
 
 def predictions(solver):
     return model(solver).fit(X, y, weight).predict(Z)
+
+
+def with_uneven_rounding(mesh):
+    """A fit at a small λ, in which each device's preconditioner errs in its own way by an ulp, as on cards."""
+    exact = SparseRoot.transposed_times
+
+    def perturbed(array):
+        return array * (1 + 2e-16 * jax.lax.axis_index("devices") * jax.numpy.sign(jax.numpy.sin(1e9 * array)))
+
+    solver = kx.ConjugateGradient(1e-6, 1e8, mesh)
+    spread = jax.shard_map(perturbed, mesh=solver.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    with mock.patch.object(SparseRoot, "transposed_times", lambda root, V: spread(exact(root, V))):
+        return kx.Ridge(kx.Matern(3.0), 1e-5, solver=solver).fit(X, y).predict(Z)
 
 
 def join(port, process):
@@ -58,4 +73,9 @@ if __name__ == "__main__":
             step = jax.jit(jax.value_and_grad(kx.Holdout(Z, y_val)))
             loss, gradient = step(model(iterative), X, y, weight)
             results |= {"loss": loss, "lam": gradient.lam, "lengthscale": gradient.kernel.lengthscale}
+        with jax.set_mesh(mesh):
+            rows = jax.device_put((X[:248], y[:248]), jax.P(mesh.axis_names))
+            with jax.enable_x64(True):
+                results["sharded"] = jax.jit(lambda *rows: model(iterative).fit(*rows).predict(Z))(*rows)
+        results["uneven"] = with_uneven_rounding(mesh)
     np.savez(output, **results)

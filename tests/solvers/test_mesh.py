@@ -46,6 +46,9 @@ def test_four_devices_match_one(tmp_path, nystrom_on_one_device):
     (results,), exact = run_workers(tmp_path, []), model(kx.Cholesky())
     np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
     assert results["loss"] == pytest.approx(loss(exact), rel=1e-7)
+    rounded = (array[:248].astype(np.float32).astype(float) for array in (X, y))
+    np.testing.assert_allclose(results["sharded"], exact.fit(*rounded).predict(Z), atol=1e-8)
+    np.testing.assert_allclose(results["uneven"], kx.Ridge(kx.Matern(3.0), 1e-5).fit(X, y).predict(Z), atol=1e-3)
     kernel = replace(exact.kernel, lengthscale=results["lengthscale"])
     oracles.assert_gradient(replace(exact, kernel=kernel, lam=results["lam"], scale=0.0), loss, exact)
 

@@ -103,7 +103,7 @@ class FeatureSolver(Solver):
         basis = self.basis(problem)
         normal = self.normal(basis, problem)
         if folds is not None:
-            fold_memory(folds, len(normal.u))
+            fold_memory(folds, len(normal.u), self.memory_needed(problem, "held_out"))
         visit = _leverages if folds is None else _influences
         residual, influence, left_out = self.sweep(visit, (basis, normal), problem)[1]
         weight = problem.data.weight.astype(residual.dtype)
