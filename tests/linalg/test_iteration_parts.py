@@ -8,7 +8,7 @@ from kernax.linalg.conjugate_gradient import log_quadrature
 from kernax.linalg.neighbours import nearest_earlier
 from kernax.linalg.preconditioner import precondition
 from kernax.linalg.system import System
-from kernax.linalg.tile_cache import cached, product_rows, product_tile_size
+from kernax.linalg.tile_cache import cached, deal_tiles, product_rows, product_tile_size
 from kernax.linalg.tiles import tile_size
 from tests import oracles, problems
 
@@ -23,7 +23,8 @@ B = oracles.gram(system.kernel, X) * np.sqrt(np.outer(weight, weight)) + np.diag
     ("kept", "dtype", "error"), [(0, "float64", 1e-12), (2, "float32", 1e-4), (3, "float64", 1e-12)]
 )
 def test_products_agree_however_many_tiles_are_kept(x64, kept, dtype, error):
-    matrix, V = cached(system, None, dtype, kept * 128**2 * np.dtype(dtype).itemsize), X * [1e-60, 1, 1e60]
+    kept, size = min(kept, deal_tiles(256, None).shape[1]), product_tile_size(256)
+    matrix, V = cached(system, None, dtype, kept * size**2 * np.dtype(dtype).itemsize), X * [1e-60, 1, 1e60]
     assert len(matrix.tiles) == kept
     product = jax.jit(lambda matrix: matrix.matvec(V))(matrix)
     np.testing.assert_allclose(np.asarray(product) / [1e-60, 1, 1e60], B @ X, atol=error)

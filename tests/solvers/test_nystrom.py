@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kernax as kx
+from kernax.linalg.tiles import padded_size
 from kernax.parameters import replace
 from kernax.solvers.features import iteration
 from kernax.solvers.features.centers import draw_rows
@@ -126,9 +127,9 @@ def test_float32_with_x64_off():
 
 @pytest.fixture(scope="module")
 def mapped(tmp_path_factory):
-    """400,000 rows in read-only memory maps."""
+    """600,000 rows in read-only memory maps."""
     folder = tmp_path_factory.mktemp("rows")
-    for name, array in zip("Xy", problems.table(400_000), strict=False):
+    for name, array in zip("Xy", problems.table(600_000), strict=False):
         np.save(folder / f"{name}.npy", array)
     return tuple(np.load(folder / f"{name}.npy", mmap_mode="r") for name in "Xy")
 
@@ -167,7 +168,9 @@ def test_a_fit_that_keeps_its_rows_builds_its_variances_on_demand(monkeypatch, t
     model, (inputs, y, weight) = MODEL, problems.table(60)
     expected = model.fit(inputs, y, weight)
     monkeypatch.setattr(iteration, "_affordable_passes", lambda *_: 100)
-    assert model.fit(*problems.table(200)).report.iterations == 0
+    # Padding counts among the rows that a fit would keep.
+    monkeypatch.setattr("kernax.solvers.nystrom._MOST_KEPT", padded_size(60) / 16)
+    assert model.fit(*problems.table(3 * padded_size(60))).report.iterations == 0
     fit = model.fit(inputs, y, weight)
     assert fit.report.iterations > 0 and fit.cache is None
     kx.save(fit, tmp_path / "fit")
