@@ -8,7 +8,6 @@ import pytest
 
 import kernax as kx
 from kernax import device
-from kernax.engine import engine, nearby
 from kernax.estimators import KernelClassifier
 from tests import problems
 
@@ -123,15 +122,3 @@ def test_sizes_and_budgets_follow_the_default_device(monkeypatch, stats, free):
 def test_the_default_device_may_be_named():
     with jax.default_device("cpu"):
         assert device.default_device() == jax.devices("cpu")[0]
-
-
-def test_small_jobs_beside_a_card_compile_nothing_for_it(monkeypatch, compilations):
-    def card_unless_told():
-        return jax.config.jax_default_device or SimpleNamespace(platform="gpu", memory_stats=lambda: None)
-
-    monkeypatch.setattr(device, "default_device", card_unless_told)
-    X, y = problems.curve()
-    kx.tune(kx.Ridge(1.0 * kx.Matern()), X, y).model.fit(X, y).variance(X)
-    assert compilations == []
-    with engine(host=True):
-        assert nearby(device.on_cpu)() and not device.on_cpu()

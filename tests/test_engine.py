@@ -1,6 +1,7 @@
 """What is compiled, and what is not."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -11,6 +12,8 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import kernax as kx
+from kernax import device
+from kernax.engine import engine, nearby
 from kernax.estimators import KernelClassifier, KernelRegressor, KernelRidge
 from tests import oracles, problems
 
@@ -128,3 +131,15 @@ def test_gradients_work_with_jit_disabled(x64):
     with jax.disable_jit():
         found = gradient(model, X[:10], Y[:10])
     assert_allclose(jax.tree.leaves(found), jax.tree.leaves(gradient(model, X[:10], Y[:10])), rtol=1e-10)
+
+
+def test_small_jobs_beside_a_card_compile_nothing_for_it(monkeypatch, compilations):
+    def card_unless_told():
+        return jax.config.jax_default_device or SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+
+    monkeypatch.setattr(device, "default_device", card_unless_told)
+    X, y = problems.curve()
+    kx.tune(kx.Ridge(1.0 * kx.Matern()), X, y).model.fit(X, y).variance(X)
+    assert compilations == []
+    with engine(host=True):
+        assert nearby(device.on_cpu)() and not device.on_cpu()

@@ -11,7 +11,7 @@ from kernax.structure.trial import Setting
 
 MONTHS = pd.DataFrame({"month": pd.date_range("1990-01-01", periods=144, freq="MS")})
 DAYS = pd.DataFrame({"day": pd.date_range("2021-03-01", periods=240)})
-WEEKEND = (DAYS.day.dt.dayofweek >= 5).to_numpy()
+WEEKEND = (DAYS.day.dt.day_of_week >= 5).to_numpy()
 STEP = np.arange(240)
 LEVEL = 100 * np.exp(STEP[:144] / 80 + 0.2 * np.sin(STEP[:144] * np.pi / 6) + 0.2 * (STEP[:144] % 12 == 11))
 
@@ -83,7 +83,7 @@ def test_trend_and_week_are_found_beside_other_columns(options):
 def test_found_terms_stay_straight_while_other_columns_are_bent():
     rng = np.random.default_rng(0)
     table = pd.DataFrame({"day": pd.date_range("2021-01-01", periods=320), "dose": rng.lognormal(0, 1.5, 320)})
-    truth = 0.02 * np.arange(320) + (table.day.dt.dayofweek == 2) + np.sin(2 * np.log(table.dose))
+    truth = 0.02 * np.arange(320) + (table.day.dt.day_of_week == 2) + np.sin(2 * np.log(table.dose))
     model = KernelRegressor().fit(table[:280], (truth + 0.1 * noise(320))[:280])
     assert np.median(np.abs(model.predict(table[280:]) - truth[280:])) < 0.1
 
