@@ -85,7 +85,7 @@ def test_tuned_bernoulli_reaches_scikit_learns_optimum_with_no_compilation(compi
 
 def test_categorical_with_a_linear_kernel_is_logistic_regression():
     model, y = case("Categorical", kx.Linear())
-    theirs = LogisticRegression(C=2.0, tol=1e-12, max_iter=1000).fit(X, y, WEIGHT)
+    theirs = LogisticRegression(alpha=0.5, tol=1e-12, max_iter=1000).fit(X, y, WEIGHT)
     assert_allclose(softmax(model.fit(X, y, WEIGHT).latent(Z), axis=1), theirs.predict_proba(Z), atol=1e-5)
 
 
