@@ -349,9 +349,9 @@ class Fit(Module):
             >>> import kernax as kx
             >>> fit = kx.Ridge(3.0 * kx.RBF() + 1.0 * kx.Matern(), lam=1.0).fit([0.0], [5.0])
             >>> for part in fit.components([0.0]):
-            ...     print(part.mean.round(2), part.variance.round(2))
-            [3.] [1.2]
-            [1.] [0.8]
+            ...     print(*part.mean.round(2), *part.variance.round(2))
+            3.0 1.2
+            1.0 0.8
         """
         Z, found = self._checked(Z), []
         if about is not None:
