@@ -86,7 +86,7 @@ class Ridge(Parametrised):
         dtype: float64, or float32 for speed on cards with slow float64.
         likelihood: How an observation scatters about the function.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> fit = kx.Ridge(kx.RBF(), lam=1.0).fit([0.0], [4.0])
         >>> fit.predict([0.0]).round(6), fit.variance([0.0]).round(6)
@@ -260,7 +260,7 @@ class Fit(Module):
 
         One number for `levels` drops that axis.
 
-        Example:
+        Examples:
             >>> import kernax as kx
             >>> kx.Ridge(kx.RBF(), lam=0.5).fit([0.0], [3.0]).quantile([0.0], [0.5, 0.975]).round(2)
             array([[2.  , 3.79]])
@@ -345,7 +345,7 @@ class Fit(Module):
         rows `about`, such as X, each component is taken less its average over them, which leaves the doubt about its
         shape. Of more than 512 such rows, an even selection is used.
 
-        Example:
+        Examples:
             >>> import kernax as kx
             >>> fit = kx.Ridge(3.0 * kx.RBF() + 1.0 * kx.Matern(), lam=1.0).fit([0.0], [5.0])
             >>> for part in fit.components([0.0]):

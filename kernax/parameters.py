@@ -28,7 +28,7 @@ def positive(default: Any = dataclasses.MISSING, *, role: Role = None, column_ax
         role: "amplitude" if the kernel is proportional to it, or "period" if it sets the length of a cycle.
         column_axis: The axis that has an entry for each input column, where the value has that axis.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> class Cauchy(kx.Kernel):
         ...     width: jax.Array = kx.positive(1.0)

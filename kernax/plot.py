@@ -81,7 +81,7 @@ def fit(
         noise: Whether the band is for a new observation, rather than for the function.
         output: Which column of y to show.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> x, y = [0.0, 1.0, 2.0], [1.0, 3.0, 2.0]
         >>> ax = fit(kx.Ridge(kx.RBF(), lam=0.01).fit(x, y), x, y)
@@ -130,7 +130,7 @@ def components(
         grid, level, output: As in `fit`.
         names: A title for each term, such as a search's `candidates[0].terms()`. By default, its formula.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> x, y = [0.0, 1.0, 2.0], [1.0, 3.0, 2.0]
         >>> len(components(kx.Ridge(kx.RBF() + kx.Linear()).fit(x, y), x))
@@ -196,7 +196,7 @@ def lam_path(path: LamPath, curve: str = "leave_one_out", *, ax: Axes | None = N
 
     `curve` is "leave_one_out", "gcv", "likelihood" or "degrees_of_freedom".
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> ax = lam_path(kx.lam_path(kx.Ridge(kx.RBF()), [0.0, 1.0, 2.0], [1.0, 3.0, 2.0]))
     """
@@ -245,7 +245,7 @@ def history(result: Any, *, ax: Axes | None = None) -> Axes:
 def samples(kernel: Kernel, grid: Any = None, count: int = 3, *, key: Any = 0, ax: Axes | None = None) -> Axes:
     """`count` functions drawn from a kernel's prior on `grid` (m,), by default [−3, 3]. `key` is a JAX key or a seed.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> ax = samples(kx.Matern(nu=1.5) * kx.Periodic())
     """
@@ -281,7 +281,7 @@ def effects(estimator: Any, columns: Any = None, *, level: float | None = 0.95, 
         columns: Names or positions; by default the six that matter most.
         output: Which column of y, or which of three or more classes.
 
-    Example:
+    Examples:
         >>> from kernax.estimators import KernelRegressor
         >>> X = np.random.default_rng(0).normal(size=(30, 2))
         >>> len(effects(KernelRegressor().fit(X, X[:, 0] ** 2 + X[:, 1])))

@@ -40,7 +40,7 @@ def on_device() -> Iterator[None]:
 
     JAX's x64 flag is on inside the block, so that float64 results can be used there without rounding.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> with kx.on_device():
         ...     isinstance(kx.RBF()([0.0, 1.0]), jax.Array)

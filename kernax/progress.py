@@ -20,7 +20,7 @@ _shown = contextvars.ContextVar("progress_shown", default=True)
 def show_progress(shown: bool) -> Iterator[None]:
     """With False, hide the progress bars of all tuning and solving inside the block.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> with kx.show_progress(False):
         ...     fit = kx.Ridge(kx.RBF()).fit([0.0], [1.0])

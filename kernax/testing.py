@@ -47,7 +47,7 @@ def check_kernel(kernel: Kernel, X: Any = None, *, columns: int | Sequence[int] 
         columns: Without X, the numbers of columns to try.
         seed: Seeds the rows.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> check_kernel(kx.RBF([1.0, 2.0]) + kx.Linear(), columns=2)
     """

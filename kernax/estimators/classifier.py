@@ -58,7 +58,7 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         classes_: The labels, (k,), in the order of `predict_proba`'s columns.
         members_, fit_, tuning_: As in `KernelRegressor`.
 
-    Example:
+    Examples:
         >>> X = np.random.default_rng(0).uniform(0, 1000, (60, 2))
         >>> model = KernelClassifier().fit(X, np.where(X[:, 0] > 500, "high", "low"))
         >>> model.predict([[900.0, 500.0], [100.0, 500.0]]).tolist()

@@ -39,7 +39,7 @@ class KernelRidge(NestedKernelParameters, kernel_ridge.KernelRidge):
         kernel_: The kernax kernel that was used, or None if the matrix came from scikit-learn.
         reports_: How the system was solved, for each distinct alpha.
 
-    Example:
+    Examples:
         >>> KernelRidge(alpha=1.0, kernel="rbf").fit([[0.0]], [4.0]).predict([[0.0]]).round(6)
         array([2.])
     """

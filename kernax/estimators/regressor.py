@@ -62,7 +62,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         fit_: The first one's `Fit`, on its encoded inputs and the scaled y.
         tuning_: Its `TuneResult`, or None if y is constant.
 
-    Example:
+    Examples:
         >>> X = np.random.default_rng(0).uniform(0, 1000, (60, 2))
         >>> model = KernelRegressor().fit(X, 5000 + 20 * np.sin(X[:, 0] / 200))
         >>> model.predict([[100 * np.pi, 500.0]]).round(1)

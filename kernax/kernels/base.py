@@ -40,7 +40,7 @@ class Kernel(Parametrised):
 
     Kernels compose with `+`, `*` (with a kernel or a number), `**`, `.on(columns)` and `.after(fn)`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> class Brownian(kx.Kernel):
         ...     def evaluate(self, x, z):

@@ -29,7 +29,7 @@ def _typical_square(guess: Guess) -> float:
 class Linear(Kernel):
     """x·z + offset. With it, `Ridge` is ordinary ridge regression.
 
-    Example:
+    Examples:
         >>> Linear(offset=1.0)([[1.0, 2.0]], [[3.0, 4.0]])
         array([[12.]])
     """
@@ -69,7 +69,7 @@ class Linear(Kernel):
 class Polynomial(Kernel):
     """(scale · x·z + offset)^degree.
 
-    Example:
+    Examples:
         >>> Polynomial(degree=2, scale=0.5, offset=1.0)([[1.0, 2.0]], [[2.0, 1.0]])
         array([[9.]])
     """

@@ -31,7 +31,7 @@ class Precomputed(Kernel):
 
     An indefinite matrix is solved by `Eigen`, to which `Auto` turns by itself.
 
-    Example:
+    Examples:
         >>> Precomputed([[2.0, 1.0], [1.0, 3.0]])([1], [0, 1])
         array([[1., 3.]])
     """

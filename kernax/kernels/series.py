@@ -30,7 +30,7 @@ class RandomWalk(Kernel):
     of length 1 adds. Forecasts stay at the last level, with error bars that widen without end. Under `mean="constant"`
     no prediction depends on `origin`, which `tune` leaves alone.
 
-    Example:
+    Examples:
         >>> RandomWalk()([1.0, 3.0])
         array([[1., 1.],
                [1., 3.]])
@@ -67,7 +67,7 @@ class Changepoint(Kernel):
     Attributes:
         first, second: The kernels before and after.
 
-    Example:
+    Examples:
         >>> Changepoint(1.0, 4.0, location=5.0, width=0.01)([0.0, 10.0]).round(4)
         array([[1., 0.],
                [0., 4.]])
@@ -152,7 +152,7 @@ class Cycle(Periodic):
 
     Its functions average to 0, so it takes no part of a trend. As the lengthscale grows, it becomes a cosine.
 
-    Example:
+    Examples:
         >>> Cycle(lengthscale=100.0, period=2.0)([0.0], [0.0, 1.0]).round(3)
         array([[ 1., -1.]])
     """
@@ -193,7 +193,7 @@ class Growth(Kernel):
 
     As a factor, it makes a term's size grow or shrink.
 
-    Example:
+    Examples:
         >>> Growth(ratio=3.0, span=[0.0, 10.0]).diag([0.0, 10.0]) ** 0.5
         array([0.5, 1.5])
     """
@@ -231,7 +231,7 @@ class Growth(Kernel):
 class Shifted(Mapped):
     """k(x − origin, z − origin). It centres a `Linear` on data that lies far from 0, such as calendar years.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> Shifted(kx.Linear(), origin=2000.0)([2002.0], [2003.0])
         array([[6.]])

@@ -33,7 +33,7 @@ class SpectralMixture(Kernel):
         frequency: f, (Q,) or (Q, d), in cycles per unit of x. An exact 0 makes an RBF, and `tune` leaves it.
         lengthscale: ℓ, (Q,) or (Q, d).
 
-    Example:
+    Examples:
         >>> SpectralMixture(weight=[2.0], frequency=[0.5], lengthscale=[1.0])([0.0], [1.0]).round(4)
         array([[-1.2131]])
     """

@@ -46,7 +46,7 @@ class Radial(Kernel):
     Attributes:
         lengthscale: ℓ, one number or one per column.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> class InverseMultiquadric(kx.Radial):
         ...     def profile(self, r2):
@@ -105,7 +105,7 @@ class Radial(Kernel):
 class RBF(Radial):
     """The Gaussian kernel exp(−r²/2), with r = ‖(x − z) / lengthscale‖. For very smooth functions.
 
-    Example:
+    Examples:
         >>> RBF(lengthscale=[1.0, 3.0])([[0.0, 0.0]], [[0.0, 3.0]]).round(4)
         array([[0.6065]])
     """
@@ -124,7 +124,7 @@ class Matern(Radial):
 
     ν = 0.5: e⁻ˢ.  ν = 1.5: (1 + s) e⁻ˢ.  ν = 2.5: (1 + s + s²/3) e⁻ˢ.
 
-    Example:
+    Examples:
         >>> Matern(lengthscale=2.0, nu=0.5)([0.0], [2.0]).round(4)
         array([[0.3679]])
     """
@@ -173,7 +173,7 @@ def _smooth_matern_jvp(nu: float, primals: tuple, tangents: tuple) -> tuple[Arra
 class RationalQuadratic(Radial):
     """(1 + r² / 2α)^−α, with r = ‖(x − z) / lengthscale‖: a mixture of RBFs of many lengthscales.
 
-    Example:
+    Examples:
         >>> RationalQuadratic(lengthscale=1.0, alpha=1.0)([0.0], [2.0]).round(4)
         array([[0.3333]])
     """
@@ -195,7 +195,7 @@ class RationalQuadratic(Radial):
 class Laplacian(Kernel):
     """exp(−Σ_c |x_c − z_c| / ℓ_c), on the L1 distance. `lengthscale` is one number or one per column.
 
-    Example:
+    Examples:
         >>> Laplacian(lengthscale=3.0)([[0.0, 0.0]], [[1.0, 2.0]]).round(4)
         array([[0.3679]])
     """
@@ -237,7 +237,7 @@ class Periodic(Kernel):
 
     The sum over columns keeps the kernel positive definite, which a Euclidean distance inside the sine would not.
 
-    Example:
+    Examples:
         >>> Periodic(lengthscale=1.0, period=7.0)([0.0], [14.0]).round(4)
         array([[1.]])
     """

@@ -33,7 +33,7 @@ class Likelihood(Parametrised):
     approximation. Expected values and quantiles come from the density, by quadrature over its `support`: "real",
     "positive", "unit" for (0, 1), "counts" or "binary".
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> class Exponential(kx.Likelihood):
         ...     support = "positive"

@@ -14,7 +14,7 @@ class Bernoulli(Likelihood):
     f has covariance K / λ, so with `Linear()` the fit is logistic regression. `predict` gives the probability of 1,
     averaged over the doubt about f.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(9.0 * kx.RBF(), likelihood=kx.Bernoulli()).fit([0.0, 4.0], [0, 1]).predict([2.0, 4.0]).round(2)
         array([0.5 , 0.72])

@@ -26,7 +26,7 @@ class Categorical(Likelihood):
     Attributes:
         classes: k; by default, from y. Traced labels need it.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> fit = kx.Ridge(9.0 * kx.RBF(), likelihood=kx.Categorical()).fit([0.0, 4.0, 8.0], [0, 1, 2])
         >>> fit.predict([0.0, 8.0]).argmax(axis=1)

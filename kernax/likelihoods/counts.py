@@ -53,7 +53,7 @@ class Counts(Likelihood):
 class Poisson(Counts):
     """y is a Poisson count of mean eᶠ, where f has covariance K / λ.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> fit = kx.Ridge(kx.RBF(), mean="constant", likelihood=kx.Poisson()).fit([0.0] * 50, [2, 4] * 25)
         >>> fit.quantile([0.0], [0.1, 0.5, 0.9])
@@ -76,7 +76,7 @@ class Poisson(Counts):
 class NegativeBinomial(Counts):
     """y is a count of mean μ = eᶠ and variance μ + dispersion · μ², where f has covariance K / λ.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> model = kx.Ridge(kx.RBF(), mean="constant", likelihood=kx.NegativeBinomial(0.5))
         >>> model.fit([0.0] * 500, [2, 4] * 250).variance([0.0], noise=True).round(1)

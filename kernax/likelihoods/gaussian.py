@@ -34,7 +34,7 @@ class Noise(Likelihood):
 class Gaussian(Noise):
     """y = f(x) + ε, where ε is normal with variance scale · λ / weight.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.RBF()).likelihood
         Gaussian()

@@ -48,7 +48,7 @@ class Heteroscedastic(Layered):
             `likelihood.fn`. The default is a sum of piecewise-linear functions of the columns, which starts at 0.
         base: The shape of the noise: `Gaussian()` or `StudentT()`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> fit = kx.Ridge(1e-9 * kx.RBF(), likelihood=kx.Heteroscedastic(lambda x: x[0])).fit([0.0], [0.0])
         >>> np.log(fit.variance([2.0], noise=True)).round(6)

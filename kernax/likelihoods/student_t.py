@@ -29,7 +29,7 @@ class StudentT(Noise):
     A fit is variational EM: each row's weight is multiplied by (df + 1) / (df + E[t²]) until that settles. The marginal
     likelihood is the lower bound that this maximises. It needs leverages, which `ConjugateGradient` does not give.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> model = kx.Ridge(kx.RBF(9.0), lam=0.01, likelihood=kx.StudentT())
         >>> model.fit([0, 1, 2, 3, 4], [1.0, 1.0, 50.0, 1.0, 1.0]).predict([2.0]).round(1)

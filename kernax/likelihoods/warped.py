@@ -26,7 +26,7 @@ class Warped(Layered):
         anchors: The two points, and a least width in the units of y, which keeps g from making a spike of tied values.
             By default they come from the data, and `tune` and `fit` fill them in.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> x = np.linspace(0, 6, 80)
         >>> y = np.exp(2 * np.sin(x) + 0.3 * np.random.default_rng(0).normal(size=80))

@@ -66,7 +66,7 @@ class LeaveOneOut(Objective):
 
     `score` is as in `Holdout`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> float(kx.LeaveOneOut()(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))  # (2 − 1)²
         1.0
@@ -81,7 +81,7 @@ class LeaveOneOut(Objective):
 class GCV(Objective):
     """Generalised cross-validation: mean((y − ŷ)²) / (1 − tr(A)/n)², where ŷ = Ay. `score` is as in `Holdout`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> float(kx.GCV()(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))
         1.0
@@ -104,7 +104,7 @@ class KFold(Objective):
         groups: (n,) labels. Rows with the same label are held out together.
         score: As in `Holdout`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> loss = kx.KFold(groups=["a", "b"])
         >>> float(loss(kx.Ridge(kx.RBF(), lam=1.0), [0.0, 0.0], [2.0, 2.0]).round(6))

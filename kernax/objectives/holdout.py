@@ -64,7 +64,7 @@ class Holdout(Objective):
         score: "squared_error"; "log_density", the negative log predictive density; or a JAX function
             `(predictions, targets)` that returns a loss per row, or without weights one number.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> float(kx.Holdout([0.0], [5.0])(kx.Ridge(kx.RBF(), lam=1.0), [0.0], [4.0]).round(6))  # (5 − 2)²
         9.0

@@ -88,7 +88,7 @@ class MarginalLikelihood(Objective):
     C = scale · (K + λ / weight), and r is y less the mean that fits it best. Rows of weight zero do not count.
     Under another likelihood it is that likelihood's own: exact, Laplace's approximation, or a bound.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> float(kx.MarginalLikelihood()(kx.Ridge(kx.RBF(), lam=1.0), [0.0], [0.0]).round(4))  # ½ log 4π
         1.2655

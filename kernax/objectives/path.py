@@ -67,7 +67,7 @@ def lam_path(model: Ridge, X: Any, y: Any, lams: Any = None, sample_weight: Any 
         lams: (L,), each at least 0. By default, 64 values from near K's rounding to ten times its largest eigenvalue.
         sample_weight: A number or (n,).
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> path = kx.lam_path(kx.Ridge(kx.RBF()), [0.0, 0.0], [2.0, 2.0], lams=[1.0, 3.0])
         >>> path.leave_one_out.round(6), float(path.best_lam)

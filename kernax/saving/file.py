@@ -39,7 +39,7 @@ def save(obj: Any, path: str | os.PathLike, custom: Any = None) -> None:
         custom: {name: function or class}, to choose the names under which `load` asks for your own code.
             It is needed only where two of them, such as two lambdas, have the same name.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import kernax as kx
         >>> with tempfile.TemporaryDirectory() as folder:

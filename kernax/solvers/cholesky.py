@@ -100,7 +100,7 @@ class Cholesky(DirectSolver):
     Each fit is judged by its pivots and its true residual. If it fails on concrete arrays, the least jitter that works
     is added to λ and shown in `fit.report`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.RBF(), lam=0.1, solver=kx.Cholesky()).fit([0.0, 1.0], [1.0, 2.0]).report.solver
         'Cholesky'

@@ -53,7 +53,7 @@ class ConjugateGradient(Factoriser):
         max_iterations: Steps after which a solve fails.
         probes: How many probes estimate the log-determinant. Its error falls as 1 / √probes.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> fit = kx.Ridge(kx.RBF(), lam=1.0, solver=kx.ConjugateGradient()).fit([0.0], [4.0])
         >>> fit.predict([0.0]).round(6), fit.report.solver

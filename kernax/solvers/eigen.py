@@ -90,7 +90,7 @@ class Eigen(DirectSolver):
     Eigenvalues of magnitude below n·eps·max are cut and negative ones are kept. At λ = 0 the fit therefore
     interpolates where K is invertible, and is the least-squares fit of least norm where it is not.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.RBF(), lam=0.0, solver=kx.Eigen()).fit([0.0, 0.0], [1.0, 3.0]).predict([0.0]).round(6)
         array([2.])

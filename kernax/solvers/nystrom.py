@@ -120,7 +120,7 @@ class Nystrom(FeatureSolver):
         mesh: A `jax.sharding.Mesh` whose devices share the rows.
         variances: With False, the fit gives no variances, covariances or samples, and may iterate on data of any size.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.RBF(), lam=2.0, solver=kx.Nystrom([0.0])).fit([0.0, 0.0], [3.0, 5.0]).predict([0.0]).round(6)
         array([2.])

@@ -38,7 +38,7 @@ class Auto(Solver):
     30,000 rows or too many for the memory, and `Cholesky` takes the rest. It never approximates the model.
     `fit.report` names the solver, and notes any that failed. Under a JAX transform it never looks at values.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.RBF(), lam=0.0).fit([0.0, 1.0], [1.0, 2.0]).report.solver
         'Eigen'

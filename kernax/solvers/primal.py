@@ -77,7 +77,7 @@ class Primal(FeatureSolver):
     `fit.weights` is w. It leaves out features that the kernel scales by exactly 0, such as the constant of
     `Linear(offset=0)`, except under `jit` or `vmap`, where shapes cannot depend on values.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> kx.Ridge(kx.Linear(), lam=0.0, solver=kx.Primal()).fit([1.0, 2.0], [3.0, 6.0]).weights.round(6)
         array([3.])

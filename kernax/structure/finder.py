@@ -123,7 +123,7 @@ def search(
     Raises:
         TuningInterrupted: On Ctrl-C, with a `SearchResult` of the best structures so far.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> t = np.arange(100.0)
         >>> y = 0.1 * t + np.sin(2 * np.pi * t / 7) + 0.1 * np.random.default_rng(0).normal(size=100)

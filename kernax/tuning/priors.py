@@ -14,7 +14,7 @@ class LogNormal(Parametrised):
 
     It is the density of the logarithm, in which `tune` steps, so it pulls towards `median`.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> priors = {"*.lengthscale": kx.LogNormal(median=2.0, sigma=1.0)}
     """

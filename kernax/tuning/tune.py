@@ -81,7 +81,7 @@ def tune(
     Raises:
         TuningInterrupted: On Ctrl-C, with the best model so far.
 
-    Example:
+    Examples:
         >>> import kernax as kx
         >>> x = np.linspace(0, 10, 50)
         >>> y = np.sin(x) + 0.1 * np.random.default_rng(0).normal(size=50)
