@@ -38,8 +38,7 @@ def differs(gap: Array) -> Array:
 def column_sum(power: int, X: Array, Z: Array, weights: Array, dtype: Any, fused: int = _FUSED_COLUMNS) -> Array:
     """Σ_c weights[c] · |x_c − z_c|^power for every pair of rows, from true differences, in O(nm) memory.
 
-    The power is 0, 1 or 2. Each pass over the tile takes `fused` columns. More run faster, and fewer
-    compile faster.
+    The power is 0, 1 or 2. Each pass over the tile takes `fused` columns. More run faster, and fewer compile faster.
     """
     term = (differs, xp.abs, xp.square)[power]
 

@@ -14,7 +14,7 @@ from kernax.engine import on_host
 from kernax.linalg.slopes import Blocks
 from kernax.linalg.tiles import HOST_TILE, as_columns, dense, pad_rows, row_tile, split_rows, tile_side
 
-# A card's launches are repaid by blocks of one kernel value for so many bytes of its memory.
+# To save launches, a block on a card has one kernel value for so many bytes of its memory. This is an estimate.
 _BYTES_PER_VALUE = 128
 
 

@@ -17,7 +17,8 @@ from kernax.linalg.system import System, add_tile_products
 from kernax.linalg.tiles import as_columns, as_row_tiles, lower_pairs, padded_size, row_tile, take, tile_size
 from kernax.parameters import Module
 
-# (fewest rows, side). A product with a thin matrix is faster from these tiles than from a factorisation's.
+# (fewest rows, side). On the CPU a product with a thin matrix is a quarter faster from these tiles than from a
+# factorisation's. A card's are an estimate, meant to save launches.
 _CPU_TILE, _CARD_TILE = (8192, 1024), (131_072, 8192)
 
 
