@@ -46,11 +46,15 @@ _MOST_VARIED_ROUNDS, _VARIED_RUNNERS = 4, 6
 
 
 class Proposal(NamedTuple):
-    """A winner: where it started, where it ended, and the likelihood's curvature there per row."""
+    """A winner: where it started, where it ended, and the likelihood's curvature there per row.
+
+    It `is_spare` if the user's values led to it too, and will be followed on all the rows in its place.
+    """
 
     origin: Ridge
     model: Ridge
     curvature: np.ndarray | None
+    is_spare: bool = False
 
 
 class Runner:

@@ -28,11 +28,12 @@ _MOST_CLOSE = 2
 
 
 def propose(
-    space: Space, data: Data, total_rows: int, starts: int, rng: np.random.Generator, record: Record
+    space: Space, data: Data, total_rows: int, starts: int, rng: np.random.Generator, record: Record, follows_own: bool
 ) -> list[Proposal]:
     """Race the user's values against `starts` data-driven ones, on `data`, a sample of `total_rows` in random order.
 
-    The likeliest proposal comes first. There are none if no start can be evaluated.
+    The likeliest proposal comes first. There are none if no start can be evaluated. If the caller `follows_own` values
+    to their end anyway, a winner that they reach too is not refined.
     """
     rows, multimodal, given = len(data.X), wave_count(space) > 0, space.vector(space.template)
     count, patch_count = MULTIMODAL_RACE_ROWS if multimodal else RACE_ROWS
@@ -51,7 +52,10 @@ def propose(
     rivals = [runner for runner in dict.fromkeys([*close[: _MOST_CLOSE + 1], own]) if runner in finishers]
     # An optimizer that begins at a proposal's origin is offered the user's values anyway.
     own.origin = best
-    proposals = [course.carry_up(winner, guesser if multimodal else None)]
+    if follows_own and not multimodal and (winner is own or same_optimum(own.point, winner.point)):
+        proposals = [Proposal(space.model(best), winner.point.model, None, is_spare=True)]
+    else:
+        proposals = [course.carry_up(winner, guesser if multimodal else None)]
     proposals += [
         Proposal(space.model(r.origin), r.point.model, None) for r in rivals if not same_optimum(r.point, winner.point)
     ]

@@ -31,8 +31,8 @@ _START_ROWS = 4096
 # A further start is followed if it is within this many nats of the best optimum, and this many more for each row.
 _RIVAL_NATS, _RIVAL_SHARE = 10.0, 0.02
 
-# Up to this many rows, the user's values are followed to their end, however poor they look.
-_MOST_UNSCREENED_ROWS = 384
+# Up to this many rows, a further descent costs little, even by a loss that has no curvature.
+_FEW_ROWS = 384
 
 # The share of λ from which its floor counts as having held it up.
 _FLOORED_SHARE = 0.1
@@ -81,19 +81,28 @@ class Search:
         space, record, model = self.space, self.record, self.space.template
         rows = int(np.count_nonzero(data.weight))
         evaluator = self.evaluator(objective, data, output_shape, solver)
-        proposals = self._screen(objective, data, solver or model.solver)
+        # A subset can lead the user's values astray where all the rows would not, so they are owed a whole descent.
+        # The race has given them one only if it had this objective and all the rows.
+        owed = (evaluator.curved or rows <= _FEW_ROWS) and not (objective.is_likelihood and rows <= RACE_ROWS[0])
+        proposals = self._screen(objective, data, solver or model.solver, owed and rows > _FEW_ROWS)
         candidates = [proposal.model if self.optimizer is None else proposal.origin for proposal in proposals]
-        points = _points(evaluator, [model, *candidates], name)
+        given, *proposed = points = _points(evaluator, [model, *candidates], name)
+        spare = proposed[0] if proposals and proposals[0].is_spare else None
         first, *others = sorted((point for point in points if np.isfinite(point.value)), key=lambda point: point.value)
-        follow = partial(self._follow, evaluator, points[0], self._curvature(proposals, rows), name, rows)
-        best, outcome = follow(first)
-        # The race has taken the user's values to their end only if it had this objective and all the rows.
-        raced = objective.is_likelihood and rows <= RACE_ROWS[0]
+        follow = partial(self._follow, evaluator, given, self._curvature(proposals, rows), name, rows)
+        # A spare proposal is followed only if the user's values end behind where it begins.
+        if first is spare and np.isfinite(given.value):
+            record.best(first.model, first.loss, name, rows)
+            best, outcome = follow(given, first, to_the_end=True)
+            best, outcome = (best, outcome) if best.value < first.value else follow(first)
+        else:
+            best, outcome = follow(first)
         for start in others if self.newton and self.max_steps != 0 else ():
-            owed = start is points[0] and rows <= _MOST_UNSCREENED_ROWS and not raced
-            near = start.value < best.value + _RIVAL_NATS + _RIVAL_SHARE * rows
-            if (owed or near) and not same_optimum(start, best):
-                best, outcome = min((best, outcome), follow(start, best, owed), key=lambda end: end[0].value)
+            if start is spare or (start is given and first is spare):
+                continue
+            near, whole = start.value < best.value + _RIVAL_NATS + _RIVAL_SHARE * rows, owed and start is given
+            if (whole or near) and not same_optimum(start, best):
+                best, outcome = min((best, outcome), follow(start, best, whole), key=lambda end: end[0].value)
         self.floored = evaluator.floor_share(best.vector, best.model) > _FLOORED_SHARE
         if not objective.judges_scale and np.any(space.scale_limits[0] < space.scale_limits[1]):
             scale = evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
@@ -148,7 +157,7 @@ class Search:
 
         return (yield from first_order.follow(evaluator, point, tol, self.optimizer or first_order.DEFAULT))
 
-    def _screen(self, objective: Objective, data: Data, solver: Solver) -> list[Proposal]:
+    def _screen(self, objective: Objective, data: Data, solver: Solver, follows_own: bool) -> list[Proposal]:
         space, model = self.racing, self.space.template
         starts = default_starts(space) if self.starts is None else self.starts
         if starts == 0 or not self.space.slots or not 0 < len(space.lower) <= _MOST_NEWTON_PARAMETERS:
@@ -156,7 +165,7 @@ class Search:
         dual = solver.basis_size(model.kernel, data.X.shape[1]) >= len(data.X)
         rows = len(data.X) if dual and objective.is_likelihood else _START_ROWS
         sample = data.subset(random_rows(data, rows, self.rng))
-        proposals = screening.propose(space, sample, self.rows, starts, self.rng, self.record)
+        proposals = screening.propose(space, sample, self.rows, starts, self.rng, self.record, follows_own)
         if dual or not np.isfinite(model.kernel.feature_count(data.X.shape[1])):
             return proposals
         # Features resolve what the races cannot: a kernel that is larger than the noise by more than rounding allows.

@@ -111,6 +111,34 @@ def test_screening_sees_scales_that_a_random_subset_hides(unit):
     assert kx.tune(MODEL, unit * t, targets).loss < kx.tune(MODEL, t, targets, starts=0).loss + 0.1
 
 
+def many_scales(seed):
+    """Waves, beats and steps that no kernel matches, and a model whose values suit one of them."""
+    rng = np.random.default_rng(seed)
+    rows, columns = int(rng.integers(400, 800)), int(rng.choice([1, 1, 2, 3, 6]))
+    X = rng.random((rows, columns)) if columns > 1 or rng.random() < 0.5 else np.linspace(0, 1, rows)[:, None]
+    scales, targets = np.exp(rng.uniform(-np.log(rows) / min(columns, 2), 0, 3)), np.zeros(rows)
+    for scale in scales[: rng.integers(2, 4)]:
+        used = rng.choice(columns, rng.integers(1, min(columns, 2) + 1), replace=False)
+        z = X[:, used] @ rng.normal(size=len(used)) / scale
+        shapes = np.sin(z), np.sin(z) * np.cos(z / 5), np.sign(np.sin(z)), np.sin(z) * (X[:, 0] > 0.7)
+        targets += np.exp(rng.normal()) * shapes[rng.integers(4)]
+    targets += np.exp(rng.uniform(-4, -1)) * rng.normal(size=rows)
+    guess = scales[rng.integers(2)] * np.exp(0.7 * rng.normal()) * (np.ones(columns) if rng.random() < 0.7 else 1)
+    rbf = 1.0 * kx.RBF(guess)
+    kernels = rbf, 1.0 * kx.Matern(guess), rbf + 1.0 * kx.RBF(scales[2]), 1.0 * kx.RationalQuadratic(guess)
+    return kx.Ridge(kernels[rng.integers(4)], np.exp(rng.uniform(-6, 0))), X, targets
+
+
+# In each, a race on 256 rows leads the user's values to a worse optimum than all the rows do.
+@pytest.mark.parametrize(
+    ("seed", "objective"),
+    [(30089, kx.MarginalLikelihood()), (40064, kx.MarginalLikelihood()), (30074, kx.LeaveOneOut())],
+)
+def test_screening_never_ends_worse_than_none(seed, objective):
+    screened, plain = (kx.tune(*many_scales(seed), objective=objective, starts=starts).loss for starts in (None, 0))
+    assert screened <= plain + 1e-4 * abs(plain)
+
+
 def test_columns_that_the_fine_term_ignores_do_not_blur_it():
     t, targets = two_scales(800)
     X, model = (
