@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -37,6 +38,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "gpu"], default="cpu")
     add("--small", action="store_true", help="rehearse at toy sizes: answers are checked, but times mean nothing")
     add("--budget", type=float, metavar="SECONDS", help=f"stop after this long (default for gpu: {GPU_SECONDS:g})")
+    add(
+        "--patience", type=float, default=1, metavar="FACTOR", help="multiply each call's time limit, on a slow machine"
+    )
     add("--resume", action="store_true", help="leave out what the saved results already hold")
     add("--report", action="store_true", help="measure nothing; redo the tables and plots from the saved results")
     add("--list", action="store_true", help="print the chosen cases and stop")
@@ -77,6 +81,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no suite is called {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
 
     def adapted(case: Case) -> Case:
+        case = replace(case, timeout=options.patience * case.timeout, peer_timeout=options.patience * case.peer_timeout)
         case = case if options.data else case.generated()
         return case.small() if options.small else case
 
