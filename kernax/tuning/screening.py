@@ -21,7 +21,7 @@ from kernax.tuning.race import (
 )
 from kernax.tuning.result import Record
 from kernax.tuning.space import Space
-from kernax.tuning.starts import Guesser, wave_count
+from kernax.tuning.starts import Guesser, has_rival_optima, wave_count
 
 # The most runners-up that are left for all the rows to judge.
 _MOST_CLOSE = 2
@@ -33,7 +33,7 @@ def propose(
     """Race the user's values against `starts` data-driven ones, on `data`, a sample of `total_rows` in random order.
 
     The likeliest proposal comes first. There are none if no start can be evaluated. If the caller `follows_own` values
-    to their end anyway, a winner that they reach too is not refined.
+    to their end anyway, a winner that they reach too is not refined, unless the kernel has rival optima.
     """
     rows, multimodal, given = len(data.X), wave_count(space) > 0, space.vector(space.template)
     count, patch_count = MULTIMODAL_RACE_ROWS if multimodal else RACE_ROWS
@@ -52,7 +52,7 @@ def propose(
     rivals = [runner for runner in dict.fromkeys([*close[: _MOST_CLOSE + 1], own]) if runner in finishers]
     # An optimizer that begins at a proposal's origin is offered the user's values anyway.
     own.origin = best
-    if follows_own and not multimodal and (winner is own or same_optimum(own.point, winner.point)):
+    if follows_own and not has_rival_optima(space) and (winner is own or same_optimum(own.point, winner.point)):
         proposals = [Proposal(space.model(best), winner.point.model, None, is_spare=True)]
     else:
         proposals = [course.carry_up(winner, guesser if multimodal else None)]

@@ -31,11 +31,31 @@ _START_ROWS = 4096
 # A further start is followed if it is within this many nats of the best optimum, and this many more for each row.
 _RIVAL_NATS, _RIVAL_SHARE = 10.0, 0.02
 
-# Up to this many rows, a further descent costs little, even by a loss that has no curvature.
+# Up to this many rows, a further descent costs so little that no proposal is spared one.
 _FEW_ROWS = 384
 
 # The share of λ from which its floor counts as having held it up.
 _FLOORED_SHARE = 0.1
+
+
+class _Path:
+    """Keeps the lowest point so far in the record, with the steps to it from the `given` values.
+
+    The `leader` is the lowest of the starts.
+    """
+
+    def __init__(self, record: Record, name: str, rows: int, given: Point, leader: Point):
+        self.record, self.name, self.rows = record, name, rows
+        self.given, self.leader, self.lowest = given, leader, np.inf
+        self.offer(leader, [*self.before(leader), (leader.model, leader.loss)])
+
+    def before(self, start: Point) -> list[tuple[Ridge, float]]:
+        return [(self.given.model, self.given.loss)] * bool(np.isfinite(self.given.value) and start is not self.given)
+
+    def offer(self, point: Point, steps: list[tuple[Ridge, float]]) -> None:
+        if point.value <= self.lowest:
+            self.lowest, self.record.steps = point.value, steps
+            self.record.best(point.model, point.loss, self.name, self.rows)
 
 
 @dataclass
@@ -81,28 +101,23 @@ class Search:
         space, record, model = self.space, self.record, self.space.template
         rows = int(np.count_nonzero(data.weight))
         evaluator = self.evaluator(objective, data, output_shape, solver)
-        # A subset can lead the user's values astray where all the rows would not, so they are owed a whole descent.
-        # The race has given them one only if it had this objective and all the rows.
-        owed = (evaluator.curved or rows <= _FEW_ROWS) and not (objective.is_likelihood and rows <= RACE_ROWS[0])
-        proposals = self._screen(objective, data, solver or model.solver, owed and rows > _FEW_ROWS)
+        proposals = self._screen(objective, data, solver or model.solver, evaluator.curved and rows > _FEW_ROWS)
         candidates = [proposal.model if self.optimizer is None else proposal.origin for proposal in proposals]
         given, *proposed = points = _points(evaluator, [model, *candidates], name)
         spare = proposed[0] if proposals and proposals[0].is_spare else None
-        first, *others = sorted((point for point in points if np.isfinite(point.value)), key=lambda point: point.value)
-        follow = partial(self._follow, evaluator, given, self._curvature(proposals, rows), name, rows)
-        # A spare proposal is followed only if the user's values end behind where it begins.
-        if first is spare and np.isfinite(given.value):
-            record.best(first.model, first.loss, name, rows)
-            best, outcome = follow(given, first, to_the_end=True)
-            best, outcome = (best, outcome) if best.value < first.value else follow(first)
-        else:
-            best, outcome = follow(first)
-        for start in others if self.newton and self.max_steps != 0 else ():
-            if start is spare or (start is given and first is spare):
-                continue
-            near, whole = start.value < best.value + _RIVAL_NATS + _RIVAL_SHARE * rows, owed and start is given
-            if (whole or near) and not same_optimum(start, best):
-                best, outcome = min((best, outcome), follow(start, best, whole), key=lambda end: end[0].value)
+        leader, *_ = starts = sorted((p for p in points if np.isfinite(p.value)), key=lambda point: point.value)
+        # A subset can lead the user's values astray where all the rows would not, so they go first and to their end.
+        # That is done already if the race had this objective, these steps and all the rows.
+        if not (objective.is_likelihood and evaluator.curved and rows <= RACE_ROWS[0]):
+            starts.sort(key=lambda start: start is not given)
+        path = _Path(record, name, rows, given, leader)
+        follow = partial(self._follow, evaluator, path, self._curvature(proposals, rows))
+        best, outcome = follow(starts[0])
+        for start in starts[1:]:
+            reach = np.inf if start is leader else _RIVAL_NATS + _RIVAL_SHARE * rows if self.newton else 0
+            may_overtake = start is not spare and start.value < best.value + reach and not same_optimum(start, best)
+            if start.value < best.value or may_overtake:
+                best, outcome = min((best, outcome), follow(start, best), key=lambda end: end[0].value)
         self.floored = evaluator.floor_share(best.vector, best.model) > _FLOORED_SHARE
         if not objective.judges_scale and np.any(space.scale_limits[0] < space.scale_limits[1]):
             scale = evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
@@ -110,29 +125,22 @@ class Search:
         return outcome
 
     def _follow(
-        self,
-        evaluator: Evaluator,
-        given: Point,
-        curvature: np.ndarray | None,
-        name: str,
-        rows: int,
-        start: Point,
-        rival: Point | None = None,
-        to_the_end: bool = False,
+        self, evaluator: Evaluator, path: _Path, curvature: np.ndarray | None, start: Point, rival: Point | None = None
     ) -> tuple[Point, tuple[bool, str]]:
-        """Descend from `start`. The path from the `given` values goes into the record while it leads any `rival`."""
-        steps = [(given.model, given.loss)] * bool(np.isfinite(given.value) and start is not given)
-        best = start if rival is None else evaluator(start.vector)
-        descent = self._descent(evaluator, best, curvature if rival is None else None, None if to_the_end else rival)
+        """Descend from `start`, until it meets any `rival` or, unless it is the leader, has no hope of beating it."""
+        best = start if start.gradient.any() else evaluator(start.vector)
+        curvature = None if start is path.given else curvature
+        descent = self._descent(evaluator, best, curvature, None if start is path.leader else rival)
+        steps = path.before(start)
         most = (_MAX_NEWTON_STEPS if self.newton else _MAX_OPTAX_STEPS) if self.max_steps is None else self.max_steps
         try:
             for step in range(most + 1):
                 point = next(descent) if step else best
                 steps.append((point.model, point.loss))
                 best = point if point.value < best.value else best
-                if rival is None or best.value < rival.value:
-                    self.record.steps = steps
-                    self.record.best(best.model, best.loss, name, rows)
+                path.offer(best, steps)
+                if rival is not None and rival.value < best.value and _has_met(evaluator, point, rival):
+                    return best, (False, "Another start leads further.")
         except StopIteration as stop:
             return best, stop.value
         return best, (False, f"Stopped at max_steps={most}.")
@@ -172,6 +180,11 @@ class Search:
         guesser = Guesser(space, sample, self.rows, self.rng)
         fine = space.model(guesser.vector(guesser.guess._replace(fine=True)))
         return [*proposals, Proposal(fine, fine, None)]
+
+
+def _has_met(evaluator: Evaluator, point: Point, rival: Point) -> bool:
+    """Whether a descent has reached a rival's optimum. Along a validation loss's valleys, curvature cannot tell."""
+    return evaluator.loss.has_sure_curvature and point.curvature is not None and same_optimum(point, rival)
 
 
 def _points(evaluator: Evaluator, candidates: list[Ridge], name: str) -> list[Point]:

@@ -27,8 +27,9 @@ def wave_count(space: Space) -> int:
 
 
 def has_rival_optima(space: Space) -> bool:
-    """Whether good optima are usually several: with waves, or with terms to which no priors give their roles."""
-    return wave_count(space) > 0 or (len(space.template.kernel.additive_terms()) > 1 and not any(space.priors))
+    """Whether good optima are usually several: with waves, or with parts to which no priors give their roles."""
+    parts = max(len(space.template.kernel.additive_terms()), sum(slot.field == "lengthscale" for slot in space.slots))
+    return wave_count(space) > 0 or (parts > 1 and not any(space.priors))
 
 
 def default_starts(space: Space) -> int:

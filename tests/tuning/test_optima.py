@@ -31,9 +31,10 @@ def error(model, targets, truth, weight=None, inputs=x):
 BEST = error(kx.tune(MODEL, x, y).model, y, truth)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_drawn_problems_end_where_a_descent_from_the_truth_does(seed):
-    problem = known_optima.draw(1000 + seed, most_rows=200)
+# The last is a product whose optimum is missed from the default values, though on a subset they reach it.
+@pytest.mark.parametrize(("seed", "most_rows"), [*((seed, 200) for seed in range(1000, 1016)), (50501, 1000)])
+def test_drawn_problems_end_where_a_descent_from_the_truth_does(seed, most_rows):
+    problem = known_optima.draw(seed, most_rows)
     result = kx.tune(problem.default, problem.X, problem.y, problem.weight)
     assert result.loss < known_optima.reference_loss(problem) + 1, problem.description
 
@@ -136,6 +137,18 @@ def many_scales(seed):
 )
 def test_screening_never_ends_worse_than_none(seed, objective):
     screened, plain = (kx.tune(*many_scales(seed), objective=objective, starts=starts).loss for starts in (None, 0))
+    assert screened <= plain + 1e-4 * abs(plain)
+
+
+@pytest.mark.parametrize(
+    ("seed", "rows", "solver", "optimizer"),
+    [(382, 400, kx.Nystrom(40), None), (182, 100, kx.Cholesky(), optax.adam(0.1))],
+    ids=["no curvature", "optax"],
+)
+def test_nor_does_it_by_first_order_steps(seed, rows, solver, optimizer):
+    model, X, targets = many_scales(seed)
+    job = kx.Ridge(model.kernel, model.lam, solver=solver), X[:rows], targets[:rows]
+    screened, plain = (kx.tune(*job, optimizer=optimizer, starts=starts).loss for starts in (None, 0))
     assert screened <= plain + 1e-4 * abs(plain)
 
 
