@@ -88,7 +88,6 @@ class KernelClassifier(ClassifierMixin, TunedEstimator):
         table = self._read_training_table(X, y=y, sample_weight=sample_weight, groups=groups)
         require_targets(self, y)
         self.classes_, codes = np.unique(_labels(y, len(table)), return_inverse=True)
-        require_at_most(len(self.classes_), MOST_CLASSES, "The number of classes")
         job = f"Classifying {len(table):,} rows into {len(self.classes_):,} classes"
         require_memory(_COPIES * 8 * len(table) * len(self.classes_), job, "Merge rare classes, or use fewer rows.")
         weight = np.asarray(as_weights(sample_weight, len(table)), float)
@@ -271,6 +270,10 @@ def _labels(y: Any, rows: int) -> np.ndarray:
         raise ValueError(f"y has {len(labels)} rows, but X has {rows}.")
     if labels.dtype.kind == "f":
         as_numbers(labels, "y")
+    # The checks below take seconds on a million classes. Fractions are left for them to name as a regression target.
+    if labels.dtype.kind != "f" or not np.any(labels % 1):
+        names = map(str, labels) if labels.dtype == object else labels.tolist()
+        require_at_most(len(set(names)), MOST_CLASSES, "The number of classes")
     if labels.dtype.kind in "OU" and any(missing := list(map(is_missing, np.asarray(given).ravel().tolist()))):
         raise ValueError(f"y contains NaN or a missing label at row {missing.index(True)}.")
     check_classification_targets(labels)

@@ -102,3 +102,12 @@ def test_class_weights_are_sample_weights():
     assert_allclose(KernelClassifier(class_weight="balanced").fit(X, y).predict_proba(X), expected, atol=1e-6)
     with pytest.raises(ValueError, match=r"class_weight names \['yes'\]"):
         KernelClassifier(class_weight={"yes": 2}).fit(X, y)
+
+
+# scikit-learn's check of the labels, which is the slow one, would warn that they are all different.
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [int, float, str, object])
+def test_too_many_classes_are_refused_before_the_labels_are_checked(kind):
+    numbers = np.arange(10_001)
+    with pytest.raises(ValueError, match="classes is limited to 10,000, got 10,001"):
+        KernelClassifier().fit(numbers[:, None], numbers.astype(kind))
