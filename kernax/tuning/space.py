@@ -124,7 +124,11 @@ class Space(Module):
         for slot, (low, high) in zip(self.slots, self.limits, strict=True):
             value = vector[slot.span].reshape(slot.shape)
             value = xp.exp(value) * (high > 0) if slot.logarithmic else value
-            values.append(value if transforming() else np.asarray(np.minimum(np.maximum(value, low), high)))
+            if not transforming():
+                # In two steps, since the type checker takes minutes over NumPy's overloads when they are nested.
+                raised: np.ndarray = np.maximum(value, low)
+                value = np.asarray(np.minimum(raised, high))
+            values.append(value)
         return values
 
     def model(self, vector: Array) -> Ridge:
