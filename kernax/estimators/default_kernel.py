@@ -10,8 +10,9 @@ from kernax.estimators.bent import Bend, Bent
 from kernax.estimators.effects import Effects
 from kernax.estimators.screening import MANY_COLUMNS
 from kernax.estimators.standardised import FLAG, NUMBER, Standardised
+from kernax.estimators.table_laplacian import TableLaplacian
 from kernax.estimators.table_matern import TableMatern
-from kernax.kernels import Kernel, Sum
+from kernax.kernels import Kernel, Product, Sum
 from kernax.kernels.pieces import Pieces
 from kernax.parameters import replace
 from kernax.structure.terms import Structure
@@ -112,6 +113,17 @@ class Designer:
         words = f"{joint.words} + {effects.words}"
         both = Design(words, Sum((joint.kernel, effects.kernel)), joint.priors | effects.priors, effects.bend)
         return self._with_found(both, variance)
+
+    def forest_like(self, shrunk: Design, variance: float) -> Design:
+        """A Laplacian kernel, whose columns count for as much as they do in a tuned `shrunk` design."""
+        joint, effects = (
+            next(k for k in shrunk.kernel.nested_kernels() if type(k) is kind) for kind in (Product, Effects)
+        )
+        amplitude, sharpness = joint.column_sharpness(self.X.shape[1])
+        sizes = np.sqrt(amplitude * sharpness + effects.column_variances() * (1 + effects.linear))
+        kernel = variance * TableLaplacian(self.categorical, sizes / sizes.sum(), 3.0)
+        priors = {"kernel.*.value": LogNormal(variance, 3.0), "kernel.*.lengthscale": LogNormal(3.0, 2.0)}
+        return self._with_found(Design("Laplacian", kernel, priors, shrunk.bend), variance)
 
     def _most_telling(self, design: Design) -> list[int]:
         sharpness = design.kernel.column_sharpness(self.X.shape[1])[1]

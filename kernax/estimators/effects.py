@@ -43,14 +43,15 @@ class Effects(Kernel):
         steps = (self.pieces.shares(X) - 0.5) * 2 / np.sqrt(np.bincount(columns)[columns])
         return xp.hstack([X[:, self._columns()[1]] * xp.sqrt(self.linear), steps])
 
-    def _variances(self) -> Array:
+    def column_variances(self) -> Array:
+        """Each column's share of its group's `variance`, (d,)."""
         return (self.variance / np.bincount(self.groups))[np.array(self.groups)]
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return self._block(X, Z, (self._features(X), self._features(Z)), dtype)
 
     def _block(self, X: Array, Z: Array, features: tuple[Array, Array], dtype: DTypeLike) -> Array:
-        (codes, _, sources), variances = self._columns(), self._variances()
+        (codes, _, sources), variances = self._columns(), self.column_variances()
         total = dot((features[0] * variances[sources]).astype(dtype), features[1].astype(dtype).T)
         if len(codes):
             total += variances[codes].sum().astype(dtype) - mismatches(
@@ -59,13 +60,13 @@ class Effects(Kernel):
         return total
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
-        (codes, _, sources), variances = self._columns(), self._variances()
+        (codes, _, sources), variances = self._columns(), self.column_variances()
         return (dot(self._features(X) ** 2, variances[sources]) + variances[codes].sum()).astype(dtype)
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         (codes, numbers, sources), sides = self._columns(), (self._features(X), self._features(Z))
         shares = np.equal.outer(self.groups, range(self.variance.size)) / np.bincount(self.groups)
-        straight = np.pad(self._variances()[numbers] / self.linear, (0, len(sources) - len(numbers)))
+        straight = np.pad(self.column_variances()[numbers] / self.linear, (0, len(sources) - len(numbers)))
         chain, differing = np.column_stack([shares[sources], straight]), mismatch_sums(X[:, codes], Z[:, codes])
 
         def sums(matrix: Array, v: Array, mirrored: bool) -> Any:

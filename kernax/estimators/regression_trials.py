@@ -1,6 +1,7 @@
 """Which models a regressor tries. Each costly one must first be called for by the errors of those before it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,8 @@ class RegressionTrials:
         chosen = warped.model.likelihood if warped and not counts else likelihood
         free = run(self._start(designer.free, chosen, priors), starts=None)
         run(self._start(designer.additive, likelihood, priors))
+        if shrunk:
+            run(self._start(partial(designer.forest_like, shrunk.design), likelihood, priors), tol=0.5)
         if counts:
             for make in (designer.shrunk, designer.additive):
                 run(self._start(make, NegativeBinomial()), tol=0.5)

@@ -132,6 +132,7 @@ RECORDS: dict[str, Record] = {
     **_plain("estimators.outcome", Outcome="centre unit low high whole reach"),
     **_plain("estimators.standardised", Standardised="source centre unit far kinds normal"),
     **_plain("estimators.table_matern", TableMatern="lengthscale nu groups categorical"),
+    **_plain("estimators.table_laplacian", TableLaplacian="lengthscale weights categorical"),
     **_plain("estimators.effects", Effects="variance linear pieces groups categorical"),
     **_plain("estimators.bent", Bend="slopes mixing pieces", Bent="kernel bend"),
     **_plain("estimators.given_kernel", Indicated="source level fill"),

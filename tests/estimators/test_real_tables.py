@@ -206,10 +206,11 @@ def designs():
     columns = tuple(Column(str(index), "numbers" if index < 3 else "categories") for index in range(6))
     inputs, own = standardise(Rows(X, f[:, None], np.ones(250), np.arange(250)), columns, 0)
     designer = Designer(inputs, own, X := inputs.encode(X))
-    return X, f, [designer.shrunk(1.0).kernel, designer.mixed(designer.warped(designer.free(1.0)), True).kernel]
+    shrunk, mixed = designer.shrunk(1.0), designer.mixed(designer.warped(designer.free(1.0)), True)
+    return X, f, [shrunk.kernel, mixed.kernel, designer.forest_like(shrunk, 1.0).kernel]
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["effects", "bent"])
+@pytest.mark.parametrize("which", [0, 1, 2], ids=["effects", "bent", "laplacian"])
 def test_the_table_kernels_closed_forms_are_jaxs(which, x64, broadcasting):
     X, y, kernels = designs()
     model, rng = kx.Ridge(kernels[which], 0.1), np.random.default_rng(0)
@@ -220,6 +221,16 @@ def test_the_table_kernels_closed_forms_are_jaxs(which, x64, broadcasting):
     gradient = np.concatenate([leaf.value.ravel() for leaf in expanded_parameters(expected)])
     assert_allclose(loss.run(type(loss).expand, model).gradient, gradient, rtol=1e-6, atol=1e-8)
     assert np.linalg.eigvalsh(model.kernel(X)).min() > -1e-9
+
+
+def test_steps_in_several_columns_at_once_are_followed():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (1150, 4))
+    f = (X[:, 0] > 0) * (X[:, 1] > 0) * 2.0 - (X[:, 1] > 0) * (X[:, 2] > 0)
+    y = f[:150] + 0.1 * rng.normal(size=150)
+    model, smooth = (KernelRegressor(likelihood=choice).fit(X[:150], y) for choice in ("auto", kx.Gaussian()))
+    assert model.members_[0].words == "Laplacian"
+    assert rmse(model.predict(X[150:]), f[150:]) < rmse(smooth.predict(X[150:]), f[150:])
 
 
 def test_a_large_table_carries_its_trials_choices_to_all_the_rows(monkeypatch):
