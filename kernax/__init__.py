@@ -47,6 +47,8 @@ from kernax.solvers import Eigen as Eigen
 from kernax.solvers import Nystrom as Nystrom
 from kernax.solvers import Primal as Primal
 from kernax.solvers import SolverError as SolverError
+from kernax.solvers import StateSpace as StateSpace
+from kernax.solvers import Vecchia as Vecchia
 from kernax.structure import SearchResult as SearchResult
 from kernax.structure import search as search
 from kernax.tuning import LogNormal as LogNormal

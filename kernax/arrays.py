@@ -89,6 +89,20 @@ def repeat[T](condition: Callable[[T], Any], step: Callable[[T], T], state: T) -
     return state
 
 
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, rows: Any, reverse: bool = False) -> tuple[Any, Any]:
+    """`lax.scan`, or the same loop in Python."""
+    if transforming():
+        return jax.lax.scan(step, state, rows, reverse=reverse)
+    (leaves, structure), stacks = jax.tree.flatten(rows), list[np.ndarray]()
+    for index in range(len(leaves[0]))[:: -1 if reverse else 1]:
+        state, found = step(state, jax.tree.unflatten(structure, [leaf[index] for leaf in leaves]))
+        parts, kind = jax.tree.flatten(found)
+        stacks = stacks or [np.empty((len(leaves[0]), *part.shape), part.dtype) for part in parts]
+        for stack, part in zip(stacks, parts, strict=True):
+            stack[index] = part
+    return state, jax.tree.unflatten(kind, stacks)
+
+
 def safe_sqrt(value: Array) -> Array:
     """√max(value, 0), with derivative 0 instead of infinity at 0. NaN stays NaN."""
     if not transforming():

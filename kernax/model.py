@@ -31,7 +31,6 @@ from kernax.likelihoods import Gaussian, Likelihood
 from kernax.likelihoods.laplace import Sites
 from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.linalg.sampling import draw_normal, require_room_for_draws
-from kernax.linalg.tiles import map_rows
 from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, replace, show
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
 from kernax.solvers import Auto, Report, Solver, SolverError
@@ -237,7 +236,7 @@ class Fit(Module):
     def coef(self) -> Array:
         """The dual coefficients α, (n,) or (n, t)."""
         require_precision(self.model.dtype)
-        return self._per_output(self.posterior.coefficients())
+        return self._per_output(self._pinned_posterior().coefficients())
 
     @property
     @entry_point
@@ -309,7 +308,7 @@ class Fit(Module):
         """The mean of f, m(z) + k(z, X) α, for each row of Z (m, d), as (m,) or (m, t)."""
         Z = self._checked(Z)
         with engine(self._is_numpy and self.posterior.host_predicts(len(Z))):
-            means = map_rows(partial(_mean, self._laid_out(Z)), Z, widest(), light=True)
+            means = self.posterior.map_rows(partial(_mean, self._laid_out(Z)), Z)
         return self._per_output(require_finite_result(means, "A prediction"))
 
     @entry_point
@@ -358,10 +357,8 @@ class Fit(Module):
             about = to_numpy(self._checked(about, "about")).astype(widest())
             about = about[:: -(-len(about) // _MOST_AVERAGED)]
         with self._with_cache(Z) as (posterior, cache):
-            for part in parts(posterior, about):
-                both = map_rows(
-                    partial(_part_moments, posterior, cache, part), Z, widest(), fits=partial(posterior.has_room, cache)
-                )
+            for part in parts(posterior.portable(), about):
+                both = posterior.map_rows(partial(_part_moments, posterior, cache, part), Z, cache)
                 found.append(require_finite_result(both, "A component"))
         names = [*map(str, self.model.kernel.additive_terms()), "mean"]
         return [
@@ -385,7 +382,7 @@ class Fit(Module):
 
     def _map_rows(self, method: Callable, Z: Array) -> Array:
         with self._with_cache(Z) as (posterior, cache):
-            return map_rows(partial(method, posterior, cache), Z, widest(), fits=partial(posterior.has_room, cache))
+            return posterior.map_rows(partial(method, posterior, cache), Z, cache)
 
     def _checked(self, Z: Any, name: str = "Z") -> Array:
         require_precision(self.model.dtype)
@@ -404,11 +401,11 @@ class Fit(Module):
 
     def _pinned_posterior(self) -> Posterior:
         """A fit that was loaded is held to the user's code as it first finds it."""
-        if self.model.kernel.is_closed():
+        if self.model.kernel.is_closed() and self.posterior.is_complete:
             return self.posterior
 
         pinned = partial(self.model.pinned, columns=self.input_shape[1])
-        return self._remembered("posterior", lambda: self.posterior.map_kernel(pinned))
+        return self._remembered("posterior", lambda: self.posterior.map_kernel(pinned).completed())
 
     def _pinned_model(self) -> Ridge:
         """The model, with the kernel that made this fit."""
@@ -432,7 +429,9 @@ class Fit(Module):
     def _portable(self) -> Fit:
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
         structure = jax.tree.structure(self.model.kernel)
-        posterior = self.posterior.map_kernel(lambda kernel: jax.tree.unflatten(structure, jax.tree.leaves(kernel)))
+        posterior = self.posterior.portable().map_kernel(
+            lambda own: jax.tree.unflatten(structure, jax.tree.leaves(own))
+        )
         return replace(self, cache=None, posterior=posterior)
 
     def _remembered[T](self, name: str, build: Callable[[], T]) -> T:

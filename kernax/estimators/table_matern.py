@@ -11,6 +11,7 @@ from kernax.estimators.codes import mismatch_sums, mismatches
 from kernax.kernels import Kernel, Matern
 from kernax.kernels.distance import square_sums, squared_distance
 from kernax.kernels.guess import Guess
+from kernax.kernels.modes import Harmonics, Mode
 from kernax.kernels.stationary import COLUMN_COST
 from kernax.linalg.slopes import Slope
 from kernax.parameters import replace, show
@@ -66,6 +67,9 @@ class TableMatern(Matern):
             return total + dot(differing(*arguments), 2 * chain[codes]) if len(codes) else total
 
         return Slope(slope, sums)
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return Kernel.modes(self, x, harmonics) if self.categorical else super().modes(x, harmonics)
 
     def host_cost(self, columns: int) -> float:
         return 1 + min(len(self.categorical), 4) * COLUMN_COST

@@ -14,6 +14,7 @@ from kernax.arrays import Array, transforming, xp
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
 from kernax.kernels.lags import Lags, summed
+from kernax.kernels.modes import Harmonics, Mode, product
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, nonnegative, replace, show
 
@@ -85,6 +86,9 @@ class Constant(Kernel):
     def features(self, X: Array) -> Features:
         return xp.ones((len(X), 1), X.dtype), scalar(self, "value", X.dtype)[None]
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return [Mode(np.ones((1, 1), x.dtype), scalar(self, "value", x.dtype).reshape(1, 1))]
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         return replace(self, value=np.full_like(self.value, guess.variance)), guess.variance
 
@@ -150,6 +154,9 @@ class Sum(Kernel):
         features, variances = zip(*(term.features(X) for term in self.terms), strict=True)
         return xp.hstack(features), xp.hstack(variances)
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return [mode for term in self.terms for mode in harmonics.of(term, x)]
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         share = guess.variance / len(self.terms)
         starts = [term.start(guess._replace(variance=share * guess.factor(0.01, 3))) for term in self.terms]
@@ -207,6 +214,9 @@ class Product(Kernel):
 
         return functools.reduce(times, (factor.features(X) for factor in self.factors))
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return product(harmonics.of(factor, x) for factor in self.factors)
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Constants go last, to make up whatever size the other factors leave.
         factors, size = list(self.factors), 1.0
@@ -253,6 +263,9 @@ class Power(Kernel):
 
     def features(self, X: Array) -> Features:
         return power_features(self.kernel.features(X), self.exponent)
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return product([harmonics.of(self.kernel, x)] * self.exponent)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         kernel, size = self.kernel.start(guess._replace(variance=guess.variance ** (1 / self.exponent)))

@@ -18,6 +18,7 @@ from kernax.checks import require_at_most
 from kernax.engine import on_host
 from kernax.kernels import matrices
 from kernax.kernels.guess import Guess
+from kernax.kernels.modes import Harmonics, Mode, NoModesError
 from kernax.linalg.slopes import Tile
 from kernax.parameters import DECLARED, Parametrised, parameters, replace, show
 from kernax.precision import broadcasting, full_precision
@@ -102,6 +103,13 @@ class Kernel(Parametrised):
     def features(self, X: Array) -> Features:
         """Φ (n, m) and v (m,) such that k(X, X) = Φ diag(v) Φᵀ, where `feature_count` is finite."""
         raise NotImplementedError(f"{self} has no finite feature map.")
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        """Its state-space form at the points x (n,) of one column. `harmonics.of` gives that of any of its parts."""
+        if math.isinf(self.feature_count(1)):
+            raise NoModesError(f"{self} has no state-space form.")
+        features, variances = self.features(x[:, None])
+        return [Mode(features.T, (features * variances).T)]
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         """`block` with its slopes, for a kernel with a `closed_form`."""

@@ -13,6 +13,7 @@ from kernax.arrays import Array, xp
 from kernax.kernels.algebra import Power, Product, Sum, bracketed
 from kernax.kernels.base import Features, Kernel
 from kernax.kernels.guess import Guess
+from kernax.kernels.modes import Harmonics, Mode
 from kernax.linalg.slopes import Tile
 from kernax.parameters import replace
 from kernax.precision import full_precision, widest
@@ -95,6 +96,11 @@ class OnColumns(Mapped):
 
     def pinned(self, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
         return replace(self, kernel=self.kernel.pinned(len(self._positions(columns)), dtypes))
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        if len(self.columns) > 1:
+            return super().modes(x, harmonics)
+        return harmonics.of(self.kernel, self.transform(x[:, None])[:, 0])
 
     def host_cost(self, columns: int) -> float:
         return self.kernel.host_cost(len(self.columns))

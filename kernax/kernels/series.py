@@ -12,6 +12,7 @@ from kernax.kernels.base import Kernel, scalar
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
 from kernax.kernels.input_maps import Mapped
+from kernax.kernels.modes import Harmonics, Mode
 from kernax.kernels.stationary import COLUMN_COST, Periodic, per_column
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, fixed, positive, real, replace, show
@@ -52,6 +53,11 @@ class RandomWalk(Kernel):
 
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or 1 + columns * COLUMN_COST
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        # One walk runs on from the origin, and another back from it.
+        past, ones = x - scalar(self, "origin", x.dtype), xp.ones_like(x)
+        return [Mode(xp.stack([ones, xp.maximum(-past, 0)]), xp.stack([xp.maximum(past, 0), ones]))]
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # What varies within the data, however far away the origin is.
@@ -124,6 +130,10 @@ class Changepoint(Kernel):
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) + 1
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        sides = zip(self.child_kernels(), self._sides(x[:, None], x.dtype), strict=False)
+        return [mode.scaled(gate) for kernel, gate in sides for mode in harmonics.of(kernel, x)]
+
     def has_amplitude(self, X: Array | None = None) -> bool:
         return all(kernel.has_amplitude(X) for kernel in self.child_kernels())
 
@@ -187,6 +197,11 @@ class Cycle(Periodic):
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.ones(len(_only_column(self, X)), dtype)
 
+    def shape(self, cosine: Array, library: Any) -> Array:
+        fall = library.expm1((cosine - 1) / library.asarray(self.lengthscale, cosine.dtype).reshape(()) ** 2)
+        # The cosines are of even angles, over which the mean is 1 − c to the precision of the series itself.
+        return 1 - fall / fall.mean()
+
 
 class Growth(Kernel):
     """g(x) g(z) on one column, for the straight line g with g(end) = ratio · g(start) and the value 1 between them.
@@ -224,6 +239,9 @@ class Growth(Kernel):
         slope = Slope(dot(np.column_stack(x), np.array(z[::-1]))).times(2 / (self.ratio.item() + 1) ** 2)
         return Tile(x[0][:, None] * z[0], [slope])
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return [Mode(line := self._line(x[:, None], x.dtype)[0][None], line)]
+
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or COLUMN_COST
 
@@ -250,6 +268,9 @@ class Shifted(Mapped):
 
     def feature_count(self, columns: int) -> float:
         return self.kernel.feature_count(columns)
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return harmonics.of(self.kernel, self.transform(x[:, None])[:, 0])
 
     def formula(self) -> str:
         return f"Shifted({self.kernel}, origin={show(self.origin, 7)})"

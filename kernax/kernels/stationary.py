@@ -12,6 +12,7 @@ from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
 from kernax.kernels.base import Kernel, scalar
 from kernax.kernels.distance import column_sum, difference_sums, square_sums, squared_distance, weighted
 from kernax.kernels.guess import Guess
+from kernax.kernels.modes import Harmonics, Mode
 from kernax.linalg.slopes import Slope, Sums, Tile
 from kernax.parameters import Declared, positive, replace
 from kernax.precision import broadcasting
@@ -151,6 +152,10 @@ class Matern(Radial):
             return _matern(r2, self.nu)
         return (values := self.profile(r2)), values / np.where(r2 > 0, -2 * np.sqrt(r2), np.inf)
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        rate = (2 * self.nu) ** 0.5 / scalar(self, "lengthscale", x.dtype)
+        return [Mode.fading(rate, *(1.0, 1.0, 1 / 3)[: int(self.nu + 0.5)])]
+
 
 def _matern(r2: Array, nu: float) -> tuple[Array, Array]:
     """The value and its slope in r², for ν = 1.5 or 2.5."""
@@ -227,6 +232,9 @@ class Laplacian(Kernel):
         per_column(self, "lengthscale", X)
         return xp.ones(len(X), dtype)
 
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return [Mode.fading(1 / scalar(self, "lengthscale", x.dtype), 1.0)]
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         typical = 2 * guess.spread(self.lengthscale.shape) * guess.X.shape[1]
         return replace(self, lengthscale=guess.lengthscale(typical)), 1.0
@@ -283,6 +291,13 @@ class Periodic(Kernel):
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         per_column(self, "lengthscale", X), per_column(self, "period", X)
         return xp.ones(len(X), dtype)
+
+    def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
+        return [harmonics.cycle(self, x, scalar(self, "period", x.dtype))]
+
+    def shape(self, cosine: Array, library: Any) -> Array:
+        """k on one column, from the cosine of the angle between two points, by NumPy or `xp`."""
+        return library.exp((cosine - 1) / library.asarray(self.lengthscale, cosine.dtype).reshape(()) ** 2)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         periods = [guess.period(column) for column in range(min(self.period.size, guess.X.shape[1]))]

@@ -12,7 +12,7 @@ from jax import lax
 
 from kernax.arrays import Array, repeat, stop_gradient, transforming, xp
 from kernax.parameters import replace
-from kernax.solvers.base import Smoother, Solver, fitted_values
+from kernax.solvers.base import Smoother, Solver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 
@@ -135,7 +135,7 @@ def mode(likelihood: Any, solver: Solver, problem: Problem, start: Array | None)
     f = xp.where(left < _NEARLY_SETTLED, f, np.nan)
     if not transforming():
         return f
-    moved = fitted_values(solver, replace(problem, data=sites(likelihood, problem.data, f, problem.dtype).data))
+    moved = solver.fitted(replace(problem, data=sites(likelihood, problem.data, f, problem.dtype).data))
     change = xp.where(data.weight[:, None] > 0, moved - stop_gradient(moved), 0)
     if likelihood.has_exact_sites:
         return f + change

@@ -137,12 +137,16 @@ class Loss(Module):
 
     def settled(self, model: Ridge, for_evidence: bool = False) -> tuple[Solver, Problem, Any]:
         """The solver, the problem that the likelihood's core sees, and the state of that."""
+        solver, problem = self.posed(model)
+        return solver, problem, model.likelihood.core.settle(solver, problem, model.scale, self.start, for_evidence)
+
+    def posed(self, model: Ridge) -> tuple[Solver, Problem]:
+        """The first two of `settled`."""
         # A solver that the model names may hold parameters of its own, such as centres.
         own = len({jax.tree.structure(solver) for solver in (model.solver, self.solver)}) == 1
         data, lam = model.working(self.problem.data), xp.asarray(model.lam)
         problem = replace(self.problem, kernel=self.kernel_at(model), lam=lam, data=data).capped()
-        solver = model.solver if own else self.solver
-        return solver, problem, model.likelihood.core.settle(solver, problem, model.scale, self.start, for_evidence)
+        return model.solver if own else self.solver, problem
 
     def kernel_at(self, model: Ridge) -> Kernel:
         """The pinned kernel, with this model's parameters."""

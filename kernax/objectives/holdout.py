@@ -9,7 +9,6 @@ import numpy as np
 
 from kernax.arrays import Array, xp
 from kernax.checks import as_inputs, column_names, require_same_columns
-from kernax.linalg.tiles import map_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Objective
 from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
@@ -37,9 +36,9 @@ class HoldoutLoss(ValidationLoss):
         posterior, cache, _ = solver.with_variances().fit(problem)
         y = y.astype(problem.dtype)
         if not with_variance:
-            return HeldOut(y - map_rows(posterior.mean, Z, Z.dtype), xp.ones(len(Z), problem.dtype)), working
+            return HeldOut(y - posterior.map_rows(posterior.mean, Z), xp.ones(len(Z), problem.dtype)), working
         cache = posterior.build_cache() if cache is None else cache
-        moments = map_rows(partial(posterior.moments, cache), Z, Z.dtype, fits=partial(posterior.has_room, cache))
+        moments = posterior.map_rows(partial(posterior.moments, cache), Z, cache)
         noise = (model.lam / xp.where(weight > 0, weight, 1)).astype(problem.dtype)
         return HeldOut(y - moments[:, :-1], moments[:, -1] + noise), working
 

@@ -1,6 +1,6 @@
 """The marginal likelihood."""
 
-from typing import ClassVar, cast
+from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from kernax.parameters import replace
 from kernax.solvers.base import Evidence, Job
 from kernax.solvers.dual.evidence import expand_evidence
 from kernax.solvers.dual.factor import Factoriser
+from kernax.solvers.innovations import SequentialSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
 
@@ -20,6 +21,19 @@ def negative_log_likelihood(quadratic: Array, logdet: Array, rows: Array, scale:
     """−log p(y) for each output, from rᵀA⁻¹r, log det A and the number of rows with positive weight."""
     scale = scale.astype(quadratic.dtype)
     return (quadratic / scale + logdet + rows.astype(quadratic.dtype) * xp.log(2 * np.pi * scale)) / 2
+
+
+class Terms(NamedTuple):
+    """−log p(y) = ½ Σ (errors² + logs + log 2π) + Σ remainder.
+
+    `errors` (N, t) are standardised, and `logs` (N, t) or (N, 1) are of their variances.
+    """
+
+    value: float
+    errors: Array
+    logs: Array
+    remainder: Array | None
+    state: Array | None
 
 
 class LikelihoodLoss(Loss):
@@ -57,6 +71,19 @@ class LikelihoodLoss(Loss):
         expansion = Expansion(self._total(model, terms, remainder), gradient, curvature)
         expansion = expansion.with_scale(scale, rows * rank / outputs / 2 - misfit, misfit, coupling)
         return expansion if self.is_plain else in_model_order(model, expansion)._replace(state=state)
+
+    def terms(self, model: Ridge, state: Array | None = None) -> Terms:
+        """The loss row by row, by a sequential solver, with the likelihood in its own state or else in this one."""
+        if state is None:
+            solver, problem, state = self.settled(model, for_evidence=True)
+        else:
+            solver, problem = self.posed(model)
+        problem, remainder = self._at_sites(model, problem, state)
+        fitted, scale = cast(SequentialSolver, solver).detrended(problem)[1], np.atleast_1d(model.scale)
+        errors, logs = fitted.errors * np.sqrt(fitted.precision[:, None] / scale), fitted.log_variances()[:, None]
+        logs = logs + np.log(scale) * (fitted.precision[:, None] > 0)
+        rest = None if self.is_plain else model.sites(self.problem.data, state).remainder
+        return Terms(float(self._total(model, fitted.evidence(), remainder)), errors, logs, rest, state)
 
     def coefficients(self, model: Ridge) -> Array:
         """α, (N, t): what the model leaves unexplained."""

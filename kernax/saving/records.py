@@ -18,6 +18,7 @@ from kernax.solvers.dual.detrending import Detrended
 from kernax.solvers.dual.posterior import DualPosterior
 from kernax.solvers.features.centers import CenterFeatures
 from kernax.solvers.features.kernel_features import KernelFeatures
+from kernax.solvers.innovations import SequentialPosterior
 from kernax.solvers.nystrom import NystromPosterior
 from kernax.solvers.primal import PrimalPosterior
 from kernax.solvers.problem import Trend
@@ -93,7 +94,8 @@ RECORDS: dict[str, Record] = {
     **_plain("kernels.pieces", Pieces="low high columns"),
     **_plain(
         "solvers", Auto="", Cholesky="", Eigen="", Primal="", ConjugateGradient="tol memory max_iterations probes",
-        Nystrom="centers count variances", Report="solver ok residual rank jitter iterations note",
+        Nystrom="centers count variances", StateSpace="tol", Vecchia="neighbours",
+        Report="solver ok residual rank jitter iterations note",
     ),
     **_plain(
         "model", Ridge="kernel lam mean solver scale dtype likelihood",
@@ -106,6 +108,10 @@ RECORDS: dict[str, Record] = {
         "solver kernel lam X root_weight trend alpha=solution.alpha beta=solution.beta "
         "solved_basis=solution.solved_basis inverse_gram=solution.inverse_gram",
         _dual,
+    ),
+    "SequentialSolution": Record(
+        "kernax.solvers.innovations:SequentialPosterior",
+        "solver kernel lam trend observations beta inverse_gram least_quadratic dtype", SequentialPosterior,
     ),
     "PrimalSolution": Record(
         "kernax.solvers.primal:PrimalPosterior", f"{_FEATURES} floor=design.floor alpha present", _primal

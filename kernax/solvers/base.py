@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
@@ -116,6 +117,25 @@ class Posterior(Struct):
         """Whether so many variances can be computed at a time."""
         return fits_in_memory(VARIANCE_BYTES * rows * self.size)
 
+    def map_rows(self, function: Callable[[Array], Array], Z: Array, cache: Any = None) -> Array:
+        """One of its methods at any number of rows: the mean, or else one that takes this `cache`."""
+        if cache is None:
+            return map_rows(function, Z, widest(), light=True)
+        return map_rows(function, Z, widest(), fits=partial(self.has_room, cache))
+
+    @property
+    def is_complete(self) -> bool:
+        """False if it is `portable`, and must be `completed` to predict."""
+        return True
+
+    def portable(self) -> Posterior:
+        """Without what can be made again."""
+        return self
+
+    def completed(self) -> Posterior:
+        """The inverse of `portable`."""
+        return self
+
     def laid_out(self, cache: Any = None) -> Posterior:
         """This posterior, padded as the present engine, or else its `cache`, needs it."""
         return self
@@ -203,6 +223,9 @@ class Solver(Module):
     # Whether it factors the n × n system, which limits how small λ can be and gives derivatives in closed form.
     factors_kernel: ClassVar[bool] = False
 
+    # Whether it predicts each row from earlier ones, in linear time.
+    is_sequential: ClassVar[bool] = False
+
     # Whether its arithmetic is in the model's dtype, and not only its results.
     rounds_to_dtype: ClassVar[bool] = True
 
@@ -211,6 +234,11 @@ class Solver(Module):
     def __deepcopy__(self, memo: dict) -> Solver:
         # Unlike a pickle, a copy keeps the mesh. scikit-learn's `clone` makes one.
         return replace(self)
+
+    @property
+    def solves_kernel(self) -> bool:
+        """Whether it solves the n × n system, in whatever way."""
+        return self.factors_kernel or self.iterates or self.is_sequential
 
     def basis_size(self, kernel: Kernel, columns: int) -> float:
         """m, for a solver whose work is n·m²; infinite for one that works with the n × n system."""
@@ -278,9 +306,13 @@ class Solver(Module):
         """Each row, as predicted by a fit without its fold."""
         raise NotImplementedError
 
+    def fitted(self, problem: Problem) -> Array:
+        """The fit at its own rows, (N, t), with no offset taken off y."""
+        return _fitted(self, problem)
+
     def smoother(self, problem: Problem) -> Smoother:
         """The fit as a linear map of the targets. It is never differentiated."""
-        return lambda y: to_numpy(fitted_values(self, replace(problem, data=problem.data._replace(y=y))))
+        return lambda y: to_numpy(self.fitted(replace(problem, data=problem.data._replace(y=y))))
 
     def influence(self, problem: Problem) -> tuple[Array, Array]:
         """The fit's residuals (N, t), and each row's leverage (N,) on it with the trend held fixed."""
@@ -288,8 +320,7 @@ class Solver(Module):
 
 
 @program
-def fitted_values(solver: Solver, problem: Problem) -> Array:
-    """The fit at its own rows, (N, t)."""
+def _fitted(solver: Solver, problem: Problem) -> Array:
     X, trend = problem.data.X, replace(problem.trend, offset=xp.zeros_like(problem.trend.offset))
     return map_rows(solver.fit(replace(problem, trend=trend)).posterior.mean, X, widest(), light=True).astype(widest())
 
@@ -300,4 +331,4 @@ def _influence(solver: Solver, problem: Problem) -> tuple[Array, Array]:
     held_out = solver.held_out(replace(problem, trend=Trend.of("zero", problem.data)), None)
     noise = problem.lam / xp.where(weight > 0, weight, 1)
     # What an approximation leaves out adds to the doubt about each row, as its bound has it.
-    return y - fitted_values(solver, problem), 1 - noise / held_out.variance + held_out.unexplained / noise
+    return y - solver.fitted(problem), 1 - noise / held_out.variance + held_out.unexplained / noise

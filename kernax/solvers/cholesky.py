@@ -28,6 +28,13 @@ def least_pivot(rows: Index, dtype: np.dtype) -> Array | float:
     return 16 * float(np.finfo(dtype).eps) * rows**0.5
 
 
+def jitter_ladder(typical: float, dtype: np.dtype) -> Iterable[float]:
+    """What to add to λ in turn, where the diagonal is of this size."""
+    if not np.isfinite(typical):
+        raise SolverError(NOT_FINITE)
+    return (typical * float(np.finfo(dtype).eps) ** exponent for exponent in _JITTER_EXPONENTS)
+
+
 class _Triangle(Factor):
     """B = LLᵀ, where `pivots` is the diagonal of L."""
 
@@ -131,9 +138,7 @@ class Cholesky(DirectSolver):
     def jitters(self, problem: Problem) -> Iterable[float]:
         with engine(host_available()):
             typical = float(_mean_diagonal(self.lay_out(problem, "fit")))
-        if not np.isfinite(typical):
-            raise SolverError(NOT_FINITE)
-        return (typical * float(np.finfo(problem.dtype).eps) ** exponent for exponent in _JITTER_EXPONENTS)
+        return jitter_ladder(typical, problem.dtype)
 
     def failure(self, problem: Problem) -> str:
         return (

@@ -15,6 +15,7 @@ from kernax.solvers.eigen import Eigen
 from kernax.solvers.nystrom import Nystrom
 from kernax.solvers.primal import Primal
 from kernax.solvers.problem import Problem
+from kernax.solvers.state_space import StateSpace
 
 _DIRECT = Primal(), Cholesky()
 
@@ -34,8 +35,9 @@ _NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
 class Auto(Solver):
     """Pick the exact solver that should be quickest and fits in memory, and move on to another if it fails.
 
-    `Primal` takes kernels with few features, `Eigen` takes λ = 0, `ConjugateGradient` takes fits of more than about
-    30,000 rows or too many for the memory, and `Cholesky` takes the rest. It never approximates the model.
+    `Primal` takes kernels with few features, `StateSpace` takes long series, `Eigen` takes λ = 0, `ConjugateGradient`
+    takes fits of more than about 30,000 rows or too many for the memory, and `Cholesky` takes the rest. It never
+    approximates the model.
     `fit.report` names the solver, and notes any that failed. Under a JAX transform it never looks at values.
 
     Examples:
@@ -48,6 +50,13 @@ class Auto(Solver):
         return kernel.feature_count(columns)
 
     def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
+        series, others = StateSpace(), min(solver.cost(problem, job) for solver in _DIRECT)
+        if series.cost(problem, job) >= others or not fits_in_memory(series.memory_needed(problem, job)):
+            return self._without_states(problem, job)
+        # Only a singular system fails, and then so would any other solver that did not resolve it.
+        return series, *(solver for solver in _SINGULAR if job == "fit" and _resolves(solver, problem))
+
+    def _without_states(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         def fits(solver: Solver) -> bool:
             return fits_in_memory(solver.memory_needed(problem, job))
 
@@ -58,7 +67,7 @@ class Auto(Solver):
             return (quickest or Cholesky()).plan(problem, job)
         if quickest is not None and not quickest.factors_kernel:
             return (quickest,)
-        singular = [solver for solver in _SINGULAR if solver.resolves_singular(problem) and fits(solver)]
+        singular = [solver for solver in _SINGULAR if _resolves(solver, problem)]
         if not transforming() and problem.lam == 0:
             return (*singular, Eigen())[0].plan(problem, job)
         iterative = _ITERATIVE[problem.dtype.itemsize]
@@ -68,6 +77,10 @@ class Auto(Solver):
         if not transforming() and (limited := iterative.within(budget, problem)) and fits(limited):
             return limited, quickest, *singular
         return quickest, *singular
+
+
+def _resolves(solver: Solver, problem: Problem) -> bool:
+    return solver.resolves_singular(problem) and fits_in_memory(solver.memory_needed(problem, "fit"))
 
 
 def affordable(kernel: Kernel, rows: int, columns: int, fits: int = 1) -> Solver:

@@ -97,6 +97,7 @@ class Problem(Struct):
 
     `dtype` is that of the large arrays. Inputs and parameters stay as wide as JAX allows, so centring loses nothing.
     `on_host` says which engine the data is laid out for. `heavy` is the weight past which `capped` applies, if any.
+    `layout` is what a solver has worked out from the rows once and for all, such as their order.
     """
 
     kernel: Kernel
@@ -106,6 +107,7 @@ class Problem(Struct):
     dtype: np.dtype = eqx.field(static=True)
     on_host: bool = eqx.field(static=True, default=False)
     heavy: Array | None = None
+    layout: Any = None
 
     def for_xla(self, data: Data) -> Problem:
         """The problem with its rows laid out for XLA."""

@@ -1,7 +1,7 @@
 """A loss as a function of the vector of free parameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -13,11 +13,13 @@ from kernax.linalg.host_system import system_of
 from kernax.linalg.tiles import pad_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Loss, expanded_parameters
+from kernax.objectives.likelihood import LikelihoodLoss
 from kernax.parameters import replace
 from kernax.precision import to_numpy
 from kernax.solvers.cholesky import least_pivot
 from kernax.solvers.problem import least_noise
 from kernax.solvers.weights import HEAVY_RATIO, light_weight
+from kernax.tuning.differences import expand_by_differences, takes_differences
 from kernax.tuning.space import Space
 
 # A floor below this share of λ does not count in the derivatives.
@@ -40,7 +42,7 @@ class Point(NamedTuple):
 
 def _floor(space: Space, loss: Loss, least: float) -> np.ndarray | None:
     """The floor (N,) of `model_at`, where λ is free to fall and the n × n system is solved."""
-    if space.lam_limits is None or space.lam_limits[0] > 0 or not (loss.solver.factors_kernel or loss.solver.iterates):
+    if space.lam_limits is None or space.lam_limits[0] > 0 or not loss.solver.solves_kernel:
         return None
     dtype, weight = loss.problem.dtype, np.asarray(loss.problem.data.weight)
     # Every row needs a pivot above rounding. The wider margin is not worth raising the noise of far lighter rows.
@@ -102,7 +104,9 @@ class Evaluator:
         self._expanded: tuple | None = None
         self._as_given, self._floor_as_given = loss, _floor(space, loss, least_floor)
         leaves = expanded_parameters(space.template)
-        self.curved = curved and loss.expands and {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
+        self._differs = takes_differences(loss, space.template)
+        self.curved = curved and (loss.expands or self._differs)
+        self.curved &= {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
         # Which of the expansion's entries are free, and which of the vector's are logarithms.
         self._free = np.array([bool(space.slot(leaf.path)) for leaf in leaves for _ in np.ravel(leaf.value)])
         self._logarithmic = np.array([slot.logarithmic for slot in space.slots for _ in np.ndindex(slot.shape)], bool)
@@ -117,7 +121,8 @@ class Evaluator:
         # For XLA, the loss alone would be one more program to compile.
         if rival < np.inf and self.loss.problem.on_host and (point := self._point(self._value, vector)).value > rival:
             return point
-        return self._point(self._expand if self.curved else self._differentiate, vector)
+        expand = self._by_differences if self._differs else self._expand
+        return self._point(expand if self.curved else self._differentiate, vector)
 
     def floor_share(self, vector: np.ndarray, model: Ridge) -> float:
         """The share of the model's λ that the floor has added."""
@@ -162,6 +167,15 @@ class Evaluator:
         (loss, lam), gradient = to_numpy(_by_jax(self.space, self.loss, self.floor, vector))
         model = self.space.model(vector)
         return model if self.floor is None else replace(model, lam=lam), (loss, gradient, None)
+
+    def _by_differences(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
+        def at(vector: np.ndarray) -> Ridge:
+            return model_at(self.space, self._as_given, self._floor_as_given, vector)[0]
+
+        *found, state = expand_by_differences(cast(LikelihoodLoss, self.loss), self.space, at, vector)
+        if state is not None and np.isfinite(found[0]):
+            self.loss = self.loss.started(state)
+        return at(vector), tuple(found)
 
     def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model, row = model_at(self.space, self._as_given, self._floor_as_given, vector)

@@ -5,6 +5,7 @@ from itertools import chain, islice
 import numpy as np
 
 from kernax.device import TooLargeError
+from kernax.model import Ridge
 from kernax.objectives import Objective
 from kernax.solvers.rows import Data
 from kernax.tuning.newton import descend
@@ -20,6 +21,12 @@ _MOST_REFINED = 2
 
 # Steps on all rows: at most this many, and only while one should gain this many nats for each target.
 _MOST_REFINING_STEPS, _WORTHWHILE_NATS = 3, 0.003
+
+# In linear time, a last stage has this many times the rows of the one before.
+_GROWTH = 12
+
+# Neighbours are found again if the columns' shares in the distances have moved by this much in all.
+_NEW_NEIGHBOURS = 0.3
 
 
 def search_in_stages(
@@ -38,6 +45,34 @@ def search_in_stages(
     if not refined and model.likelihood.is_plain:
         retune_lam(search, objective, data, index, solver)
     return outcome
+
+
+def search_in_sequence(
+    search: Search, objective: Objective, data: Data, output_shape: tuple[int, ...], limit: int
+) -> tuple[bool, str]:
+    """For a solver of linear time: search on `limit` rows, and go on with every parameter on more, and then on all."""
+    model, rows, tol = search.space.template, int(np.count_nonzero(data.weight)), search.tol
+    objective = objective.with_fixed_folds(np.reshape(data.y, (len(data.y), *output_shape)))
+    search.tol *= _LIKELIHOOD_TOL_FACTOR if objective.is_likelihood else _SUBSET_TOL_FACTOR
+
+    def on(count: int) -> tuple[Objective, str, Data, tuple[int, ...]]:
+        index = rows_at_every_scale(model.kernel, data, count, search.rng)
+        return objective.subset(index), f"{objective.name} on {len(index):,} rows", data.subset(index), output_shape
+
+    search.run(*on(limit), model.solver.on_subset(limit))
+    if rows >= _GROWTH**2 * limit / 2:
+        search.go_on(*on(rows // _GROWTH))
+    search.tol, before = tol, _metric(search.record.model, data)
+    outcome = search.go_on(objective, objective.name, data, output_shape)
+    if np.abs(_metric(search.record.model, data) - before).sum() > _NEW_NEIGHBOURS:
+        outcome = search.go_on(objective, objective.name, data, output_shape)
+    return outcome
+
+
+def _metric(model: Ridge, data: Data) -> np.ndarray:
+    """Each column's share in the distances between rows."""
+    shares = model.kernel.column_sharpness(data.X.shape[1])[1] * np.var(data.sample(4096).X, axis=0)
+    return shares / (shares.sum() or 1)
 
 
 def _refine(search: Search, objective: Objective, data: Data, output_shape: tuple[int, ...]) -> bool:

@@ -33,12 +33,16 @@ def is_local(count: int, rows: int, columns: np.ndarray, ratio: float = _WIDER_G
     return len(columns) > 0 and (rows / count) ** (1 / len(columns)) >= ratio
 
 
-def nearest_first(X: Array, row: int, columns: np.ndarray) -> np.ndarray:
-    """The row numbers of X by their distance from one row in these columns, each in units of its spread."""
+def nearest_first(X: Array, row: int, columns: np.ndarray, count: int | None = None) -> np.ndarray:
+    """The first `count` row numbers of X by distance from one row in these columns, each in units of its spread."""
     centre = np.asarray(X[row, columns], float)
     spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS), columns] - centre, axis=0)
     chunks = (X[start : start + _CHUNK_ROWS, columns] - centre for start in range(0, len(X), _CHUNK_ROWS))
-    return np.argsort(np.concatenate([chunk**2 @ np.where(spread > 0, spread, 1) ** -2 for chunk in chunks]))
+    distances = np.concatenate([np.einsum("ij,ij,j->i", c, c, np.where(spread > 0, spread, 1) ** -2) for c in chunks])
+    if count is None or count >= len(X):
+        return np.argsort(distances)
+    near = np.argpartition(distances, count)[:count]
+    return near[np.argsort(distances[near])]
 
 
 def neighbours_agree(X: Array, residual: np.ndarray) -> bool:
@@ -55,10 +59,10 @@ def rows_at_every_scale(kernel: Kernel, data: Data, count: int, rng: np.random.G
     columns = telling_columns(kernel, data.X, 0)
     if not is_local(count, len(data.X), columns, _WIDER_GAPS**2):
         return np.sort(index)
-    size = 3 * count // 4 // _PATCHES
+    size, unused = 3 * count // 4 // _PATCHES, int(np.sum(data.weight == 0))
     patches = (
         order[data.weight[order] > 0][:size]
-        for order in (nearest_first(data.X, row, columns) for row in index[:_PATCHES])
+        for order in (nearest_first(data.X, row, columns, size + unused) for row in index[:_PATCHES])
     )
     chosen = np.unique(np.concatenate([*patches]))
     return np.union1d(chosen, index[~np.isin(index, chosen)][: count - len(chosen)])

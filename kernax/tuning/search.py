@@ -87,8 +87,8 @@ class Search:
     def evaluator(
         self, objective: Objective, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None
     ) -> Evaluator:
-        """The objective on these rows, by `solver` or else the model's own."""
-        model = self.space.template
+        """The objective on these rows, by `solver` or else the model's own, laid out for the best model so far."""
+        model = self.space.model(self.space.vector(self.record.model)) if self.record.steps else self.space.template
         # An iterative solver's model is Cholesky's, whose losses are exact.
         solver = solver or model.solver
         loss = objective.bind(replace(model, solver=Cholesky() if solver.iterates else solver), data, output_shape)
@@ -98,7 +98,7 @@ class Search:
         self, objective: Objective, name: str, data: Data, output_shape: tuple[int, ...], solver: Solver | None = None
     ) -> tuple[bool, str]:
         """Leave the best model in `record`, and return whether it converged, with the reason."""
-        space, record, model = self.space, self.record, self.space.template
+        record, model = self.record, self.space.template
         rows = int(np.count_nonzero(data.weight))
         evaluator = self.evaluator(objective, data, output_shape, solver)
         proposals = self._screen(objective, data, solver or model.solver, evaluator.curved and rows > _FEW_ROWS)
@@ -118,11 +118,24 @@ class Search:
             may_overtake = start is not spare and start.value < best.value + reach and not same_optimum(start, best)
             if start.value < best.value or may_overtake:
                 best, outcome = min((best, outcome), follow(start, best), key=lambda end: end[0].value)
+        self._finish(objective, evaluator, best)
+        return outcome
+
+    def go_on(self, objective: Objective, name: str, data: Data, output_shape: tuple[int, ...]) -> tuple[bool, str]:
+        """`run` from the best model so far alone, by the model's own solver."""
+        evaluator = self.evaluator(objective, data, output_shape)
+        (start,) = _points(evaluator, [self.record.model], name)
+        path = _Path(self.record, name, int(np.count_nonzero(data.weight)), start, start)
+        best, outcome = self._follow(evaluator, path, None, start)
+        self._finish(objective, evaluator, best)
+        return outcome
+
+    def _finish(self, objective: Objective, evaluator: Evaluator, best: Point) -> None:
+        space, record = self.space, self.record
         self.floored = evaluator.floor_share(best.vector, best.model) > _FLOORED_SHARE
         if not objective.judges_scale and np.any(space.scale_limits[0] < space.scale_limits[1]):
             scale = evaluator.loss.run(type(evaluator.loss).calibrated_scale, record.model)
             record.model = space.with_scale(record.model, scale)
-        return outcome
 
     def _follow(
         self, evaluator: Evaluator, path: _Path, curvature: np.ndarray | None, start: Point, rival: Point | None = None

@@ -1,5 +1,6 @@
 """`tune`: from a model and data to the best model."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from kernax.arrays import transforming
 from kernax.checks import require_at_most
+from kernax.device import TooLargeError
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.custom import Custom
@@ -25,6 +27,9 @@ from kernax.tuning.space import Space
 
 _MOST_STARTS = 10_000
 
+# The rows that are searched where a solver of linear time will go on with all of them.
+_SEQUENCE_ROWS = 1000
+
 # Copied rows below this share are merged only if they do drive the noise to zero.
 _FEW_COPIES = 0.05
 
@@ -33,6 +38,15 @@ def require_objective(objective: Any) -> None:
     """Raise unless this can be called as a loss."""
     if isinstance(objective, type) or not callable(objective):
         raise ValueError(f"objective must be a loss such as LeaveOneOut(), with its brackets, got {objective!r}.")
+
+
+def _is_sequential(model: Ridge, objective: Objective, data: Data) -> bool:
+    """Whether the objective takes linear time. `Auto` may have such a solver for one column."""
+    if model.solver.is_sequential or data.X.shape[1] > 1 or len(data.X) <= _SEQUENCE_ROWS:
+        return model.solver.is_sequential
+    with contextlib.suppress(TooLargeError):
+        return model.plan(data, "evidence" if objective.is_likelihood else "held_out")[0][0].is_sequential
+    return False
 
 
 @entry_point
@@ -75,6 +89,7 @@ def tune(
         tol: Stop when about this many nats are left to gain. It widens with the rows, as their noise does.
         max_rows: Past this many rows, search on a random subset, and then refine on all of them: the likelihood for up
             to twice as many, and otherwise λ. By default 8,192 on a CPU and 32,768 on a GPU, and more for few features.
+            With `StateSpace` or `Vecchia` it is 1,000 unless the kernel has cycles, and every parameter is refined.
         progress: Whether to show bars on runs of more than a few seconds.
         seed: Seeds the starts and the subsets.
 
@@ -114,6 +129,9 @@ def tune(
     lam_is_free = space_of(model, scale=True).slot("lam") is not None
     tunes_scale, races_scale = frees_scale(model, objective, data, lam_is_free)
     limit = max_rows or most_tuned_rows(model.solver.basis_size(model.kernel, data.X.shape[1]), model.dtype)
+    in_sequence = objective.takes_subsets and len(data.X) > 1 and _is_sequential(model, objective, data)
+    if in_sequence and not max_rows and not any(kernel.multimodal for kernel in model.kernel.nested_kernels()):
+        limit = _SEQUENCE_ROWS
 
     # A kernel with few features cannot follow single rows, and a frozen λ cannot fall.
     flexible = (
@@ -126,6 +144,9 @@ def tune(
         spaces = space_of(model, scale=tunes_scale), space_of(model, scale=races_scale, declared_only=True)
         search = Search(*spaces, len(data.X), optimizer, starts, max_steps, tol, np.random.default_rng(seed), record)
         name = objective.name + ", with copied rows merged" * (rows is not data)
+        # Neighbours depend on the lengthscales, so they are found after a search by the exact likelihood.
+        if in_sequence and (len(rows.X) > limit or model.solver.on_subset(len(rows.X)) is not model.solver):
+            return large.search_in_sequence(search, objective, rows, output_shape, int(limit)), search.floored
         if not objective.takes_subsets or np.count_nonzero(rows.weight) <= limit:
             return search.run(objective, name, rows, output_shape), search.floored
         return large.search_in_stages(search, objective, rows, output_shape, int(limit)), search.floored

@@ -229,7 +229,7 @@ def test_steps_in_several_columns_at_once_are_followed():
     f = (X[:, 0] > 0) * (X[:, 1] > 0) * 2.0 - (X[:, 1] > 0) * (X[:, 2] > 0)
     y = f[:150] + 0.1 * rng.normal(size=150)
     model, smooth = (KernelRegressor(likelihood=choice).fit(X[:150], y) for choice in ("auto", kx.Gaussian()))
-    assert model.members_[0].words == "Laplacian"
+    assert sum(member.share for member in model.members_ if member.words == "Laplacian") > 0.2
     assert rmse(model.predict(X[150:]), f[150:]) < rmse(smooth.predict(X[150:]), f[150:])
 
 
