@@ -77,6 +77,9 @@ class TableMatern(Matern):
     def column_sharpness(self, columns: int) -> tuple[float, np.ndarray]:
         return 1.0, np.asarray(self.column_lengthscales()) ** -2.0
 
+    def code_columns(self) -> set[int]:
+        return set(self.categorical)
+
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.ones(len(X), dtype)
 

@@ -206,6 +206,10 @@ class Kernel(Parametrised):
         """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
         return 1.0, np.zeros(columns)
 
+    def code_columns(self) -> set[int]:
+        """The columns that it reads as the codes of categories, which have no order."""
+        return {column for child in self.child_kernels() for column in child.code_columns()}
+
     def position_units(self, X: np.ndarray) -> list[float]:
         """For each parameter with the role "position", in pytree order, the spread of the rows X along it."""
         if self.closed_form:

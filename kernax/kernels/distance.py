@@ -1,8 +1,10 @@
 """Weighted distances between the rows of two tiles."""
 
+import contextlib
+import contextvars
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,19 @@ _MANY_COLUMNS = 128
 
 # |x|² + |z|² − 2x·z errs by eps·|z|². These bounds on |z|², in lengthscales, keep that near 1e-13 and 1e-5.
 _LARGEST_NORM = {8: 512.0, 4: 64.0}
+
+
+_many_small_tiles = contextvars.ContextVar("many_small_tiles", default=False)
+
+
+@contextlib.contextmanager
+def small_tiles() -> Iterator[None]:
+    """Take true differences. Under `vmap`, a choice between them and a product would compute both."""
+    token = _many_small_tiles.set(True)
+    try:
+        yield
+    finally:
+        _many_small_tiles.reset(token)
 
 
 def differs(gap: Array) -> Array:
@@ -98,7 +113,7 @@ def squared_distance(X: Array, Z: Array, weights: Array, dtype: Any, smooth: boo
     """Σ_c weights[c] · (x_c − z_c)². A kernel that is not `smooth` in it at 0 always gets true differences."""
     if len(X) <= _FEW_ROWS and not transforming():
         return (np.square(X[:, None] - Z) @ np.broadcast_to(weights, X.shape[1:])).astype(dtype)
-    if X.shape[1] <= _FEW_COLUMNS:
+    if X.shape[1] <= _FEW_COLUMNS or _many_small_tiles.get():
         return weighted(lambda weights: column_sum(2, X, Z, weights, dtype), weights, X.shape[1])
     distance = _differentiable if transforming() else _squared_distance
     return weighted(lambda weights: distance(X, Z, weights, np.dtype(dtype), smooth), weights, X.shape[1])

@@ -1,21 +1,26 @@
-"""Kalman's filter and smoother for the matrix A = K + λ / weight, where K[i, j] = lateᵢ · Tᵢ ⋯ Tⱼ₊₁ · earlyⱼ for i ≥ j.
+"""Kalman's filter and smoother for A = K + λ / weight, where K[i, j] = lateᵢ · Tᵢ ⋯ Tⱼ₊₁ · earlyⱼ for i ≥ j.
 
 The rows are cut into lanes that advance in lockstep, so that each operation is on whole vectors. Every lane first runs
 from no knowledge, which gives its effect on any state that could enter it. Chaining those effects gives the true state
 at each lane's start, and the lanes run again from there.
 
-Arrays hold the lanes on their last axis, and any steps on their first. s counts the states, and r the columns solved.
+Arrays hold the lanes on their last axis, and any steps on their first. With s states and r columns R to solve for, a
+state is one array (s, s + r, lanes). Going forward, it is the covariance that earlier rows explain, and then the mean.
+Going backward, it is PᵀA⁻¹[P, R] over the later rows, where P maps the state to them.
+
+A step works on few arrays, and stores each stage. XLA then compiles the whole loop as one function. Otherwise it hands
+each operation to a pool of threads, which takes five times as long.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
-from kernax.arrays import Array, dot, inverse, scan, transforming, xp
+from kernax.arrays import Array, dot, inverse, materialised, scan, transforming, xp
 
 # Up to this many states, XLA does better with a sum that is written out.
 _UNROLLED_STATES = 8
@@ -34,214 +39,219 @@ class Links(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`weight` and `noise` = λ are (steps, lanes), with a noise of 1 at weight 0. `targets` is (steps, r, lanes)."""
+    """`weight` and `noise` = λ are (steps, 1, lanes), with a noise of 1 at weight 0. R is (steps, r, lanes)."""
 
     weight: Array
     noise: Array
     targets: Array
 
 
-class State(NamedTuple):
-    """A matrix (s, s, lanes) and vectors (s, r, lanes).
+class Filtered(NamedTuple):
+    """At each row, given the earlier ones: the covariance of the state with it (s, lanes), then its errors (r, lanes).
 
-    Going forward, they are the covariance that earlier rows explain, and the mean. Going backward, they are the later
-    rows' PᵀA⁻¹P and PᵀA⁻¹R, where P maps the state to those rows.
+    The errors have this `precision` (1, lanes). `states` are those after the row before, if they were asked for.
     """
 
-    matrix: Array
-    vectors: Array
-
-
-class Innovation(NamedTuple):
-    """A row's `error` (r, lanes) given the earlier rows, its `precision` (lanes,), and the `gain` (s, lanes)."""
-
-    error: Array
+    news: Array
     precision: Array
-    gain: Array
+    states: Array | None
 
 
-class Passage(NamedTuple):
-    """For each lane, on a first axis: ∂(mean at its end)/∂(mean at its start), and the backward state of its rows."""
+class Smoothed(NamedTuple):
+    """At each row: the later rows' PᵀA⁻¹ towards it (s, lanes), and then its part of A⁻¹R (r, lanes).
 
-    transition: Array
-    matrix: Array
-    vectors: Array
+    `diagonal` (1, lanes) is that of A⁻¹. `states` are those of the later rows, if they were asked for.
+    """
+
+    news: Array
+    diagonal: Array
+    states: Array | None
 
 
-def contract(vector: Array, array: Array) -> Array:
-    """Σᵢ vector[i] · array[i], for (s, lanes) and (s, ..., lanes)."""
+def contract(vector: Array, matrix: Array) -> Array:
+    """vectorᵀ · matrix in each lane, for (..., s, lanes) and (..., s, c, lanes)."""
     if not transforming():
-        return np.einsum("i...,i...->...", vector, array)
-    if len(vector) <= _UNROLLED_STATES:
-        return functools.reduce(operator.add, map(operator.mul, vector, array, strict=True))
-    return xp.sum(vector.reshape(len(vector), *[1] * (array.ndim - 2), -1) * array, axis=0)
+        return np.einsum("...il,...ijl->...jl", vector, matrix)
+    if (size := vector.shape[-2]) > _UNROLLED_STATES:
+        return xp.sum(vector[..., None, :] * matrix, axis=-3)
+    return functools.reduce(operator.add, (vector[..., i : i + 1, :] * matrix[..., i, :, :] for i in range(size)))
 
 
-def shifted(array: Array, count: int) -> Array:
-    """array[i + count], wrapped round."""
-    return xp.concatenate([array[count:], array[:count]])
+def inner(left: Array, right: Array) -> Array:
+    """The inner product (..., 1, lanes) of `left` (..., s, lanes) and the first s entries of `right`."""
+    return contract(left, right[..., : left.shape[-2], None, :])
 
 
-def bands(span: Array, followers: tuple[int, ...]) -> list[Array]:
-    """T's diagonals, each like `span`. `followers` counts the states after each one in its chain."""
+def _widened(vector: Array, size: int, value: float = 0.0) -> Array:
+    extra = xp.full((*vector.shape[:-2], size - vector.shape[-2], vector.shape[-1]), value, vector.dtype)
+    return xp.concatenate([vector, extra], axis=-2)
+
+
+def bands(span: Array, followers: tuple[int, ...], size: int) -> list[Array]:
+    """T's diagonals, with the identity's up to `size`. `followers` counts the states after each one in its chain."""
     found, after = [xp.exp(-span)], np.array(followers)[:, None]
     for order in range(1, max(followers) + 1):
         found.append(found[-1] * span * ((after >= order) / order).astype(span.dtype))
-    return found
+    return [_widened(band, size, order == 0) for order, band in enumerate(found)]
 
 
-def _moved(diagonals: list[Array], array: Array, backward: bool) -> Array:
-    total = diagonals[0][:, None] * array
+def _times(diagonals: list[Array], array: Array, axis: int, backward: bool) -> Array:
+    """T, or else Tᵀ, along one axis of an array with which its diagonals broadcast."""
+    total, after = diagonals[0] * array, (slice(None),) * (-axis - 1)
     for order, band in enumerate(diagonals[1:], 1):
-        total += shifted(band[:, None] * array, -order) if backward else band[:, None] * shifted(array, order)
-    return total
+        if not transforming():
+            early, late = ((..., part, *after) for part in (slice(-order), slice(order, None)))
+            total[late if backward else early] += band[early] * array[early if backward else late]
+            continue
+        widths = [(0, 0, 0)] * array.ndim
+        widths[axis] = (order, -order, 0) if backward else (-order, order, 0)
+        shift = functools.partial(lax.pad, padding_value=np.zeros((), array.dtype), padding_config=widths)
+        total += shift(band * array) if backward else band * shift(array)
+    return materialised(total)
 
 
-def moved(diagonals: list[Array], state: State, backward: bool = False) -> State:
+def moved(diagonals: list[Array], state: Array, backward: bool = False) -> Array:
     """The state after T, or else before it."""
-    half = _moved(diagonals, state.matrix, backward).swapaxes(0, 1)
-    return State(_moved(diagonals, half, backward), _moved(diagonals, state.vectors, backward))
+    half = _times([band[..., : state.shape[-3], None, :] for band in diagonals], state, -3, backward)
+    return _times([band[..., None, :, :] for band in diagonals], half, -2, backward)
 
 
 def forward(
-    links: Links, followers: tuple[int, ...], rows: Rows, state: State, keep: Callable[[State, State, Innovation], Any]
-) -> tuple[State, Any]:
-    """The state after every step, and keep(the state before T, that after T, the innovation) at each."""
+    links: Links, followers: tuple[int, ...], rows: Rows, state: Array, keep: bool = False
+) -> tuple[Array, Filtered]:
+    """The state after all the steps, and what each found."""
+    size, columns, _ = state.shape
 
-    def step(entering: State, row: tuple) -> tuple[State, Any]:
-        late, early, diagonals, (weight, noise, targets) = row
-        matrix, vectors = predicted = moved(diagonals, entering)
-        unexplained, error = early - contract(late, matrix), targets - contract(late, vectors)
-        precision = weight / (weight * contract(late, unexplained) + noise)
-        gain = unexplained * precision
-        leaving = State(matrix + gain[:, None] * unexplained, vectors + gain[:, None] * error)
-        return leaving, keep(entering, predicted, Innovation(error, precision, gain))
+    def precision(late: Array, news: Array, weight: Array, noise: Array) -> Array:
+        return weight / (weight * inner(late, news) + noise)
 
-    return scan(step, state, (links.late, links.early, bands(links.span, followers), rows))
+    def step(entering: Array, row: tuple) -> tuple[Array, tuple]:
+        late, known, weight, noise, *diagonals = row
+        news = materialised(known - contract(late, predicted := moved(diagonals, entering)))
+        leaving = predicted + (news[:size] * precision(late, news, weight, noise))[:, None] * news
+        return leaving, (news, entering if keep else None)
+
+    known = xp.concatenate([xp.broadcast_to(links.early, links.span.shape), rows.targets], axis=1)
+    state, (news, states) = scan(step, state, [links.late, known, *rows[:2], *bands(links.span, followers, columns)])
+    return state, Filtered(news, precision(links.late, news, *rows[:2]), states)
 
 
-class Solved(NamedTuple):
-    """At one row: its part of A⁻¹R (r, lanes), its entry of diag(A⁻¹), and what the later rows have.
+def _with_row(late: Array, later: Array, news: Array, diagonal: Array) -> Array:
+    """A backward state with one more row, where `late` has been widened to its columns."""
+    size = later.shape[-3]
+    own = late[..., :size, None, :] * (news + diagonal * late)[..., None, :, :]
+    return later + own + news[..., :size, None, :] * late[..., None, :, :]
 
-    That is the backward `state` of the later rows, its matrix times the gain, and the state `with_row` too.
+
+def backward(links: Links, followers: tuple[int, ...], found: Filtered, state: Array, keep: bool = False) -> Smoothed:
+    """From the backward state at the lanes' ends."""
+    size, columns, _ = state.shape
+    weighted = found.news * found.precision
+    gain, known = weighted[:, :size], weighted * (np.arange(columns) >= size)[:, None]
+
+    def step(later: Array, row: tuple) -> tuple[Array, tuple]:
+        late, gain, known, precision, *diagonals = row
+        news = materialised(known - contract(gain, later))
+        entering = moved(diagonals, materialised(_with_row(late, later, news, precision - inner(gain, news))), True)
+        return entering, (news, later if keep else None)
+
+    given = [_widened(links.late, columns), gain, known, found.precision, *bands(links.span, followers, columns)]
+    news, states = scan(step, state, given, reverse=True)[1]
+    return Smoothed(news, found.precision - inner(gain, news), states)
+
+
+def with_rows(links: Links, smoothed: Smoothed) -> Array:
+    """At each row, the backward state that includes it."""
+    assert smoothed.states is not None
+    return _with_row(_widened(links.late, smoothed.news.shape[1]), smoothed.states, *smoothed[:2])
+
+
+def join_forward(links: Links, followers: tuple[int, ...], rows: Rows, state: Array) -> tuple[Array, Array, tuple]:
+    """From the `state` (s, s + r) that enters the first lane: that which leaves the last, and each lane's own.
+
+    Last come the passages for `join_backward`: each lane's ∂(mean at its end)/∂(mean at its start), and the backward
+    state of its own rows. These results have the lanes first.
     """
-
-    solution: Array
-    diagonal: Array
-    state: State
-    pull: Array
-    with_row: State
-
-
-def backward(
-    links: Links, followers: tuple[int, ...], innovations: Innovation, state: State, keep: Callable, given: Any = None
-) -> Any:
-    """keep(the row as `Solved`, its entry of `given`) at each step, from the backward state at the lanes' ends."""
-
-    def step(later: State, row: tuple) -> tuple[State, Any]:
-        late, diagonals, (error, precision, gain), own = row
-        pull, solution = contract(gain, later.matrix), error * precision - contract(gain, later.vectors)
-        diagonal = precision + contract(gain, pull)
-        matrix = later.matrix + late[:, None] * (diagonal * late - pull) - pull[:, None] * late
-        with_row = State(matrix, later.vectors + late[:, None] * solution)
-        return moved(diagonals, with_row, True), keep(Solved(solution, diagonal, later, pull, with_row), own)
-
-    return scan(step, state, (links.late, bands(links.span, followers), innovations, given), reverse=True)[1]
-
-
-def lanes_first[T](state: T) -> T:
-    return type(state)(*(xp.moveaxis(array, -1, 0) for array in state))  # type: ignore[attr-defined]
-
-
-def lanes_last[T](state: T) -> T:
-    return type(state)(*(xp.moveaxis(array, 0, -1).copy() for array in state))  # type: ignore[attr-defined]
-
-
-def join_forward(links: Links, followers: tuple[int, ...], rows: Rows, state: State) -> tuple[State, State, Passage]:
-    """From the `state` (s, ...) that enters the first lane: that which leaves the last, and each lane's own.
-
-    The lanes' states and passages have the lanes first.
-    """
-    (size, columns), (steps, lanes), dtype = state.vectors.shape, rows.weight.shape, state.matrix.dtype
+    (size, columns), (steps, _, lanes), dtype = state.shape, rows.weight.shape, state.dtype
     # s more columns, which start as the identity and observe nothing, trace the effect of the entering mean.
     traced = rows._replace(targets=xp.concatenate([xp.zeros((steps, size, lanes), dtype), rows.targets], axis=1))
-    blank = State(np.zeros((size, size), dtype), np.eye(size, size + columns, dtype=dtype))
-    blank = State(*(xp.broadcast_to(array[..., None], (*array.shape, lanes)) for array in blank))
-    ends, (errors, precision) = forward(links, followers, traced, blank, lambda _, __, found: found[:2])
-    errors, (explained, vectors) = errors.transpose(2, 0, 1), lanes_first(ends)
-    gram = xp.matmul((errors[..., :size] * precision.T[..., None]).swapaxes(1, 2), errors, **_exactly())
-    information, transition, identity = gram[..., :size], vectors[..., :size], np.eye(size, dtype=dtype)
+    blank = np.broadcast_to(np.eye(size, size + columns, size, dtype)[..., None], (size, size + columns, lanes))
+    ends, (news, precision, _) = forward(links, followers, traced, blank)
+    errors, identity = news[:, size:], np.eye(size, dtype=dtype)
+    gram = _summed_products(errors[:, :size] * precision, errors)
 
-    def chain(entering: State, lane: tuple) -> tuple[State, tuple]:
-        (matrix, mean), (explained, transition, offset, information, pull) = entering, lane
+    def chain(entering: Array, lane: tuple[Array, Array]) -> tuple[Array, tuple]:
+        explained, mean, (end, gram) = entering[:, :size], entering[:, size:], lane
+        transition, information = end[:, size : 2 * size], gram[:, :size]
         # The lane's rows vary less than they would alone, by what the earlier ones explain.
-        undo, pull = inverse(identity - dot(matrix, information)), pull + dot(information, mean)
-        spread = dot(closed := dot(transition, undo), matrix)
-        matrix = explained + dot(spread, transition.T)
-        leaving = State((matrix + matrix.T) / 2, offset + dot(transition, mean) + dot(spread, pull))
-        return leaving, (entering, Passage(closed, dot(information, undo), -dot(undo.T, pull)))
+        undo, pull = inverse(identity - dot(explained, information)), gram[:, size:] + dot(information, mean)
+        spread = dot(closed := dot(transition, undo), explained)
+        explained = end[:, :size] + dot(spread, transition.T)
+        mean = end[:, 2 * size :] + dot(transition, mean) + dot(spread, pull)
+        own = dot(undo.T, xp.hstack([information, -pull]))
+        return xp.hstack([(explained + explained.T) / 2, mean]), (entering, (closed, own))
 
-    state, (starts, passages) = scan(
-        chain, state, (explained, transition, vectors[..., size:], information, gram[..., size:])
-    )
+    state, (starts, passages) = scan(chain, state, (xp.moveaxis(ends, -1, 0), gram))
     return state, starts, passages
 
 
-def _exactly() -> dict[str, str]:
-    return {"precision": "highest"} if transforming() else {}
+def _summed_products(left: Array, right: Array) -> Array:
+    """Σ over the steps of left · rightᵀ, with the lanes first."""
+    if transforming() and left.shape[1] <= _UNROLLED_STATES:
+        return xp.moveaxis(xp.sum(left[:, :, None] * right[:, None], axis=0), -1, 0)
+    return dot(left.transpose(2, 1, 0).copy(), right.transpose(2, 0, 1).copy())
 
 
-def join_backward(passages: Passage, state: State) -> tuple[State, State]:
-    """From the backward `state` (s, ...) after the last lane: that before the first, and that after each."""
+def join_backward(passages: tuple[Array, Array], state: Array) -> tuple[Array, Array]:
+    """From the backward `state` (s, s + r) after the last lane: that before the first, and that after each."""
 
-    def chain(later: State, lane: Passage) -> tuple[State, State]:
-        back = lane.transition.T
-        matrix = lane.matrix + dot(back, dot(later.matrix, lane.transition))
-        return State((matrix + matrix.T) / 2, lane.vectors + dot(back, later.vectors)), later
+    def chain(later: Array, lane: tuple[Array, Array]) -> tuple[Array, Array]:
+        (transition, own), size = lane, len(later)
+        matrix = own[:, :size] + dot((half := dot(transition.T, later))[:, :size], transition)
+        return xp.hstack([(matrix + matrix.T) / 2, own[:, size:] + half[:, size:]]), later
 
     return scan(chain, state, passages, reverse=True)
 
 
 def cotangents(
-    links: Links, followers: tuple[int, ...], rows: Rows, ends: tuple[State, State], squares: Array, logdet: Array
+    links: Links, followers: tuple[int, ...], rows: Rows, ends: tuple[Array, Array], squares: Array, logdet: Array
 ) -> tuple[Links, Array, Array]:
     """The gradient of Σ squares[c] · R[:, c]ᵀA⁻¹R[:, c] + logdet · log det A: in the links, A's diagonal, and R.
 
     `ends` are the forward state at the lanes' starts and the backward one at their ends. With the cotangent
-    C = logdet · A⁻¹ − α diag(squares) αᵀ, each is a sum of C over the pairs of rows that pass through one link.
+    C = logdet · A⁻¹ − α diag(squares) αᵀ, each result is a sum of C over the pairs of rows that pass through a link.
     """
-    predicted, innovations = forward(links, followers, rows, ends[0], lambda _, *found: found)[1]
-    feeds = (np.array(followers)[:, None] > 0).astype(logdet.dtype)
-
-    def keep(row: Solved, given: tuple) -> tuple[Links, Array, Array]:
-        late, early, (explained, mean) = given
-        weighted, (matrix, vectors) = squares[:, None] * row.solution, row.with_row
-        own = logdet * row.diagonal - contract(weighted, row.solution)
-        # Σ early · α over the earlier rows, as (r, s, lanes).
-        past = mean.swapaxes(0, 1) - xp.stack([contract(column, explained) for column in vectors.swapaxes(0, 1)])
-        d_late = logdet * contract(row.diagonal * late - row.pull, explained) + contract(weighted, past)
-        d_early = logdet * row.pull + contract(weighted, row.state.vectors.swapaxes(0, 1))
-        # ∂T/∂span is T times −1 on the diagonal, and 1 beside it.
-        d_explained, d_past = (
-            a - feeds * shifted(a.swapaxes(0, 1), 1).swapaxes(0, 1) if feeds.any() else a for a in (explained, past)
-        )
-        d_span = logdet * xp.sum(matrix * d_explained, axis=0)
-        d_span += xp.sum(squares[:, None, None] * vectors.swapaxes(0, 1) * d_past, axis=0)
-        return Links(own * early - 2 * d_late, own * late - 2 * d_early, 2 * d_span), own, 2 * weighted
-
-    return backward(links, followers, innovations, ends[1], keep, (links.late, links.early, predicted))
+    size, columns, _ = ends[0].shape
+    filtered = forward(links, followers, rows, ends[0], True)[1]
+    smoothed = backward(links, followers, filtered, ends[1], True)
+    predicted, after = moved(bands(links.span, followers, columns), filtered.states), with_rows(links, smoothed)
+    explained, pull, alpha = predicted[:, :, :size], smoothed.news[:, :size], smoothed.news[:, size:]
+    weighted, vectors = squares[:, None] * alpha, after[:, :, size:].swapaxes(1, 2)
+    own = logdet * smoothed.diagonal - inner(weighted, alpha)
+    # Σ early · α over the earlier rows, as (r, s, lanes).
+    past = predicted[:, :, size:].swapaxes(1, 2) - contract(vectors, explained[:, None])
+    d_late = logdet * contract(smoothed.diagonal * links.late + pull, explained) + contract(weighted, past)
+    d_early = contract(weighted, vectors) - inner(weighted, alpha) * links.late - logdet * pull
+    # ∂T/∂span is T times −1 on the diagonal, and 1 beside it.
+    chain = [np.ones((1, size, 1), logdet.dtype), -(np.array(followers)[None, :, None] > 0).astype(logdet.dtype)]
+    d_span = sum(
+        contract(gains[:, None], left * _times(chain[: max(followers) + 1], right, -2, False))
+        for gains, left, right in ((xp.full(size, logdet), after[:, :, :size], explained), (squares, vectors, past))
+    )
+    return Links(own * links.early - 2 * d_late, own * links.late - 2 * d_early, 2 * d_span), own, 2 * weighted
 
 
-def between(late: Array, early: Array, before: State, after: State) -> tuple[Array, Array]:
+def between(late: Array, early: Array, before: Array, after: Array) -> tuple[Array, Array]:
     """The mean (r, lanes) and the variance of f at a point, from the forward and the backward state there."""
-    unexplained = early - contract(late, before.matrix)
-    mean = contract(late, before.vectors) + contract(unexplained, after.vectors)
-    return mean, contract(unexplained, late - contract(unexplained, after.matrix))
+    earlier, size = contract(late, before), len(late)
+    later = contract(unexplained := early - earlier[:size], after)
+    return earlier[size:] + later[size:], inner(unexplained, late - later[:size])[0]
 
 
 def lockstep(rows: int, states: int, compiled: bool) -> tuple[int, int]:
     """The steps in a lane, and the lanes that advance together: as many as keep their states in the cache."""
-    steps = min(1 << (rows.bit_length() // 2), 128) if not compiled or transforming() else 128
-    lanes = max((1024 if compiled else 8192) // states**2, 16)
-    lanes = min(1 << int(math.log2(lanes)), 512)
-    return steps, lanes if compiled and not transforming() else min(lanes, -(-rows // steps))
+    lanes = 1 << int(math.log2(np.clip((2048 if compiled else 8192) // states**2, 16, 128 if compiled else 512)))
+    if compiled and not transforming():
+        return 128, lanes
+    steps = min(1 << (rows.bit_length() // 2), 128)
+    return steps, min(lanes, -(-rows // steps))

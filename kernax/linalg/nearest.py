@@ -9,6 +9,12 @@ _QUERY_ENTRIES = 1 << 22
 # Each tree for earlier rows holds this many times the rows of the last, so that most of any row's nearest are earlier.
 _GROWTH = 1.25
 
+# Neighbours lie on one side if their centre is this share of their mean distance away. On a straight edge it is 0.64.
+_ONE_SIDED = 0.75
+
+# The thinned samples, and how many times fewer rows each has than the last.
+_LEVELS, _THINNING = 3, 8
+
 
 def tree_of(points: np.ndarray) -> KDTree:
     # Midpoint splits are twice as quick to build as medians, and as quick to search.
@@ -42,3 +48,30 @@ def nearest_earlier(points: np.ndarray, count: int) -> np.ndarray:
         rows = tree.indices[tree.indices >= start]
         found[rows], start = nearest(tree, points[rows], count, rows), stop
     return found
+
+
+def around(points: np.ndarray, new: np.ndarray, count: int) -> np.ndarray:
+    """For each new point, the nearest of the rows (m, count), where the rows are in random order.
+
+    Beside a gap in the data, the nearest rows all lie on one side. So there, some are taken from thinned samples.
+    """
+    tree = tree_of(points)
+    found = nearest(tree, new, count)
+    if count >= len(points):
+        return found
+    offsets = points[found[:, :: max(count // 8, 1)]] - new[:, None]
+    lopsided = np.linalg.norm(offsets.mean(axis=1), axis=1) > _ONE_SIDED * np.linalg.norm(offsets, axis=2).mean(axis=1)
+    if not len(far := np.flatnonzero(lopsided)):
+        return found
+    share = max(count // (_LEVELS + 1), 1)
+    sizes = [size for level in range(1, _LEVELS + 1) if (size := len(points) // _THINNING**level) >= share]
+    thinned = [nearest(tree_of(points[:size]), new[far], share) for size in sizes]
+    found[far] = _distinct(np.hstack([found[far, :share], *thinned, found[far]]), count)
+    return found
+
+
+def _distinct(rows: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` different entries of each row."""
+    order, repeats = np.argsort(rows, axis=1, kind="stable"), np.empty(rows.shape, bool)
+    np.put_along_axis(repeats, order, np.diff(np.take_along_axis(rows, order, 1), prepend=-1) == 0, 1)
+    return np.take_along_axis(rows, np.argsort(repeats, axis=1, kind="stable")[:, :count], 1)

@@ -14,7 +14,7 @@ from kernax.engine import engine
 from kernax.kernels import Kernel
 from kernax.kernels.modes import Harmonics
 from kernax.linalg import kalman
-from kernax.linalg.kalman import Links, Rows, State
+from kernax.linalg.kalman import Links, Rows
 from kernax.linalg.tiles import pad_rows, split_rows
 from kernax.parameters import Struct, replace
 from kernax.solvers.innovations import Chain, Innovations
@@ -65,48 +65,60 @@ class Lanes(NamedTuple):
     targets: Array
 
     def in_lockstep(self, process: Process) -> tuple[Links, tuple[int, ...], Rows]:
-        weight = self.weight.T.copy()
+        weight = self.weight.T.copy()[:, None]
         rows = Rows(weight, xp.where(weight > 0, process.lam, 1), self.targets.transpose(1, 2, 0).copy())
         return *process.links(self.x.T.copy(), self.gap.T.copy()), rows
 
 
-def _by_lane(array: Array) -> Array:
+# Some lanes, with the forward states at their starts and the backward ones at their ends.
+type Block = tuple[Lanes, Array, Array]
+
+
+def _lanes_first(array: Array) -> Array:
     return xp.moveaxis(array, -1, 0)
 
 
-def _filter(process: Process, state: State, lanes: Lanes) -> tuple[State, tuple]:
+def _lanes_last(array: Array) -> Array:
+    return xp.moveaxis(array, 0, -1).copy()
+
+
+def _filter(process: Process, state: Array, lanes: Lanes) -> tuple[Array, tuple]:
     links, followers, rows = lanes.in_lockstep(process)
     state, starts, passages = kalman.join_forward(links, followers, rows, state)
-    found = kalman.forward(links, followers, rows, kalman.lanes_last(starts), lambda _, __, found: found[:2])[1]
-    prior = xp.broadcast_to(xp.sum(links.late * links.early, axis=1), rows.weight.shape)
-    return state, (starts, passages, Innovations(*map(_by_lane, (*found, prior))))
+    news, precision, _ = kalman.forward(links, followers, rows, _lanes_last(starts))[1]
+    prior = xp.broadcast_to(kalman.inner(links.late, links.early), precision.shape)
+    return state, (starts, passages, Innovations(_lanes_first(news[:, len(state) :]), precision[:, 0].T, prior[:, 0].T))
 
 
-def _join_backward(_: Process, state: State, passages: kalman.Passage) -> tuple[State, State]:
+def _join_backward(_: Process, state: Array, passages: tuple) -> tuple[Array, Array]:
     return kalman.join_backward(passages, state)
 
 
-def _solve(process: Process, _: None, block: tuple[Lanes, State, State]) -> tuple[None, list[Array]]:
-    (links, followers, rows), (start, end) = block[0].in_lockstep(process), map(kalman.lanes_last, block[1:])
-    innovations = kalman.forward(links, followers, rows, start, lambda _, __, found: found)[1]
-    return None, list(map(_by_lane, kalman.backward(links, followers, innovations, end, lambda row, _: row[:2])))
+def _smooth(process: Process, block: Block, keep: bool) -> tuple[Links, kalman.Filtered, kalman.Smoothed]:
+    links, followers, rows = block[0].in_lockstep(process)
+    filtered = kalman.forward(links, followers, rows, _lanes_last(block[1]), keep)[1]
+    return links, filtered, kalman.backward(links, followers, filtered, _lanes_last(block[2]), keep)
 
 
-def _states(process: Process, _: None, block: tuple[Lanes, State, State]) -> tuple[None, tuple[State, State]]:
+def _solve(process: Process, _: None, block: Block) -> tuple[None, tuple[Array, Array]]:
+    news, diagonal, _ = _smooth(process, block, False)[2]
+    return None, (_lanes_first(news[:, block[1].shape[1] :]), diagonal[:, 0].T)
+
+
+def _states(process: Process, block: Block) -> tuple[Any, Array]:
     """For each step, the forward state at the row before it, and the backward one at its own."""
-    (links, followers, rows), (start, end) = block[0].in_lockstep(process), map(kalman.lanes_last, block[1:])
-    before, innovations = kalman.forward(links, followers, rows, start, lambda state, _, found: (state, found))[1]
-    return None, (before, kalman.backward(links, followers, innovations, end, lambda row, _: row.with_row))
+    links, filtered, smoothed = _smooth(process, block, True)
+    return filtered.states, kalman.with_rows(links, smoothed)
 
 
 def _between(process: Process, z: Array, lanes: Lanes, states: tuple, lane: Array, step: Array) -> tuple[Array, Array]:
     """The predictions at points z that each lie just before one `step` of one `lane`."""
     x, gap = lanes.x[lane, step], lanes.gap[lane, step]
-    before, after = (kalman.lanes_last(State(*(array[step, :, :, lane] for array in side))) for side in states)
+    before, after = (_lanes_last(side[step, :, :, lane]) for side in states)
     # Before the first row and after the last, the state on that side is 0.
     since, until = (xp.where(span > 0, span, 0) for span in (z - x + gap, x - z))
     links, followers = process.links(xp.stack([z, z]), xp.stack([since, until]))
-    ahead, back = zip(*kalman.bands(links.span, followers), strict=True)
+    ahead, back = zip(*kalman.bands(links.span, followers, before.shape[1]), strict=True)
     before, after = kalman.moved(list(ahead), before), kalman.moved(list(back), after, True)
     mean, variance = kalman.between(links.late[0], links.early[0], before, after)
     return mean.T, variance
@@ -148,9 +160,8 @@ class Series(Chain):
         state, found = scan(lambda *arguments: self.run(function, *arguments), state, blocks, reverse)
         return state, jax.tree.map(lambda array: array.reshape(array.shape[0] * self.width, *array.shape[2:]), found)
 
-    def _blank(self) -> State:
-        targets = self.lanes.targets
-        return State(*(xp.zeros((self.states, size), targets.dtype) for size in (self.states, targets.shape[-1])))
+    def _blank(self) -> Array:
+        return xp.zeros((self.states, self.states + self.lanes.targets.shape[-1]), self.lanes.x.dtype)
 
     def filtered(self) -> tuple[Series, Innovations]:
         """The series with its forward states, and its rows' innovations in order."""
@@ -180,16 +191,14 @@ class Series(Chain):
 
         def own_lanes(_: None, points: tuple) -> tuple[None, tuple]:
             (z, _, step), block = points, self._block(points[1])
-            return None, _between(
-                self.process, z, block[0], _states(self.process, None, block)[1], xp.arange(len(z)), step
-            )
+            return None, _between(self.process, z, block[0], _states(self.process, block), xp.arange(len(z)), step)
 
         size = min(self.width, len(z))
         points = [split_rows(pad_rows(array, len(z) + -len(z) % size, "edge"), size) for array in (z, lane, step)]
         mean, variance = scan(jax.checkpoint(own_lanes), None, points)[1]
         return _flat(mean)[: len(z)], _flat(variance)[: len(z)]
 
-    def _block(self, lane: Array) -> tuple[Lanes, State, State]:
+    def _block(self, lane: Array) -> Block:
         return jax.tree.map(lambda array: xp.asarray(array)[lane], (self.lanes, self.starts, self.ends))
 
     def _regress_by_lane(self, z: Array, lane: Array, step: Array) -> tuple[Array, Array]:
@@ -202,7 +211,7 @@ class Series(Chain):
         for start in range(0, len(touched), self.width):
             chosen, last = touched[start : start + self.width], [*firsts[start + self.width :][:1], len(z)][0]
             block = self._block(pad_rows(chosen, self.width, "edge") if own.compiled else chosen)
-            states = jax.tree.map(np.asarray, own.run(_states, None, block)[1])
+            states = jax.tree.map(np.asarray, own.run(_states, block))
             for first in range(firsts[start], last, _POINTS):
                 points = order[first : min(first + _POINTS, last)]
                 places = np.searchsorted(chosen, lane[points]), step[points]
@@ -233,10 +242,14 @@ class Series(Chain):
 
     def pulled_back(self, mixture: Array, squares: Array, logdet: Array) -> tuple[Process, Lanes]:
         """The gradient of `kalman.cotangents`' sum for the columns R · mixture, in the process and the lanes."""
+        size = self.states
 
-        def block(process: Process, total: Process, block: tuple[Lanes, State, State]) -> tuple[Process, Lanes]:
+        def block(process: Process, total: Process, block: Block) -> tuple[Process, Lanes]:
             lanes = block[0]._replace(targets=dot(block[0].targets, mixture))
-            start, end = (kalman.lanes_last(each._replace(vectors=dot(each.vectors, mixture))) for each in block[1:])
+            start, end = (
+                _lanes_last(xp.concatenate([each[..., :size], dot(each[..., size:], mixture)], axis=2))
+                for each in block[1:]
+            )
             _, followers, rows = lanes.in_lockstep(process)
 
             def whole_links(process: Process, x: Array, gap: Array) -> Links:
@@ -246,8 +259,8 @@ class Series(Chain):
             links, pull_back = jax.vjp(whole_links, process, lanes.x, lanes.gap)
             d_links, d_noise, d_targets = kalman.cotangents(links, followers, rows, (start, end), squares, logdet)
             (d_process, d_x, d_gap), weight = pull_back(d_links), xp.where(lanes.weight > 0, lanes.weight, 1)
-            d_process = replace(d_process, lam=xp.sum(d_lam := d_noise.T / weight))
-            d_lanes = Lanes(d_x, d_gap, -process.lam * d_lam / weight, dot(_by_lane(d_targets), mixture.T))
+            d_process = replace(d_process, lam=xp.sum(d_lam := d_noise[:, 0].T / weight))
+            d_lanes = Lanes(d_x, d_gap, -process.lam * d_lam / weight, dot(_lanes_first(d_targets), mixture.T))
             return jax.tree.map(xp.add, total, d_process), d_lanes
 
         zeros = jax.tree.map(xp.zeros_like, self.process)

@@ -17,6 +17,7 @@ from kernax.device import on_cpu
 from kernax.engine import engine, host_available
 from kernax.kernels import Kernel
 from kernax.kernels.base import positive_integer
+from kernax.kernels.distance import small_tiles
 from kernax.linalg import nearest
 from kernax.linalg.mesh import device_count, keep_on_devices, mesh_field, on_every_device
 from kernax.linalg.tiles import pad_rows, split_rows
@@ -30,7 +31,7 @@ from kernax.solvers.problem import Problem
 _MOST_NEIGHBOURS = 2048
 
 # The entries of the small matrices that are worked on together, on a CPU and on a card, and such batches to a call.
-_BATCH_ENTRIES, _CARD_ENTRIES, _BATCHES = 1 << 16, 1 << 24, 32
+_BATCH_ENTRIES, _CARD_ENTRIES, _BATCHES = 1 << 17, 1 << 24, 16
 
 
 class _Rows(Struct):
@@ -46,6 +47,7 @@ class _Rows(Struct):
         return xp.asarray(self.X)[near], xp.where(near >= 0, xp.asarray(self.weight)[near], 0)
 
 
+@small_tiles()
 def _regress(kernel: Kernel, part: Kernel, lam: Array, z: Array, X: Array, weight: Array) -> tuple[Array, Array, Array]:
     """b = (K + λ / weight)⁻¹k(X, z) over one point's neighbours, the variance that it leaves, and k(z, z)."""
     root, prior = safe_sqrt(weight), part.diagonal(z[None], z.dtype)[0]
@@ -89,8 +91,10 @@ def _on_host(function: Callable, shape: tuple[int, ...], *arguments: Any) -> Arr
 def _coordinates(kernel: Kernel, X: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """Rows in the metric of the kernel's lengthscales, or as they are if it has none."""
     sharpness = np.nan_to_num(kernel.column_sharpness(X.shape[1])[1])
-    scaled = (np.asarray(X, float) - origin) * (np.sqrt(sharpness / sharpness.max()) if sharpness.any() else 1)
-    return np.nan_to_num(scaled)
+    scales, codes = np.sqrt(sharpness / sharpness.max()) if sharpness.any() else 1 + sharpness, [*kernel.code_columns()]
+    # On two circles, any two codes lie about as far apart as rows of indicators do.
+    circles = [wave(X[:, codes] * turn) * scales[codes] / 2**0.5 for turn in (1.0, 2.4) for wave in (np.cos, np.sin)]
+    return np.nan_to_num(np.hstack([np.delete((np.asarray(X, float) - origin) * scales, codes, axis=1), *circles]))
 
 
 def _shuffled(weight: np.ndarray) -> np.ndarray:
@@ -107,8 +111,8 @@ def _earlier(count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray) -> n
 
 def _around(count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray, Z: np.ndarray) -> np.ndarray:
     order = _shuffled(weight)
-    tree = nearest.tree_of(_coordinates(kernel, X[order], X[0]))
-    return np.append(order, np.int32(-1))[nearest.nearest(tree, _coordinates(kernel, Z, X[0]), count)]
+    points, new = (_coordinates(kernel, each, X[0]) for each in (X[order], Z))
+    return np.append(order, np.int32(-1))[nearest.around(points, new, count)]
 
 
 class Neighbourhoods(Chain):

@@ -59,8 +59,9 @@ def model_at(space: Space, loss: Loss, floor: Array | None, vector: Array) -> tu
     model = space.model(vector)
     if floor is None:
         return model, None
-    sizes = loss.kernel_at(model).runnable().diagonal(loss.problem.data.X, model.dtype) * floor
-    sizes = model.likelihood.weights(loss.problem.data.X, sizes)
+    kernel, X = loss.kernel_at(model), loss.problem.data.X
+    sizes = kernel.runnable().diagonal(X[:1] if kernel.is_stationary() else X, model.dtype) * floor
+    sizes = model.likelihood.weights(X, sizes)
     lam = model.lam + sizes.max()
     # The upper bound holds the value and not the slope, so that a step can leave it.
     lam = xp.minimum(stop_gradient(lam), space.lam_limits[1]) + (lam - stop_gradient(lam))

@@ -28,7 +28,7 @@ from kernax.tuning.space import Space
 _MOST_STARTS = 10_000
 
 # The rows that are searched where a solver of linear time will go on with all of them.
-_SEQUENCE_ROWS = 1000
+_SEQUENCE_ROWS = 512
 
 # Copied rows below this share are merged only if they do drive the noise to zero.
 _FEW_COPIES = 0.05
@@ -89,7 +89,7 @@ def tune(
         tol: Stop when about this many nats are left to gain. It widens with the rows, as their noise does.
         max_rows: Past this many rows, search on a random subset, and then refine on all of them: the likelihood for up
             to twice as many, and otherwise λ. By default 8,192 on a CPU and 32,768 on a GPU, and more for few features.
-            With `StateSpace` or `Vecchia` it is 1,000 unless the kernel has cycles, and every parameter is refined.
+            With `StateSpace` or `Vecchia` it is 512 unless the kernel has cycles, and every parameter is refined.
         progress: Whether to show bars on runs of more than a few seconds.
         seed: Seeds the starts and the subsets.
 
