@@ -25,6 +25,9 @@ from kernax.arrays import Array, dot, inverse, materialised, scan, transforming,
 # Up to this many states, XLA does better with a sum that is written out.
 _UNROLLED_STATES = 8
 
+# From so many states, one lane's arrays are long enough for compiled code, and running twice would be a waste.
+_LONE_STATES = 20
+
 
 class Links(NamedTuple):
     """The kernel at each row. Each has a first axis of steps, and then (s, lanes), or (s, 1) if it is constant.
@@ -143,8 +146,10 @@ def _with_row(late: Array, later: Array, news: Array, diagonal: Array) -> Array:
     return later + own + news[..., :size, None, :] * late[..., None, :, :]
 
 
-def backward(links: Links, followers: tuple[int, ...], found: Filtered, state: Array, keep: bool = False) -> Smoothed:
-    """From the backward state at the lanes' ends."""
+def backward(
+    links: Links, followers: tuple[int, ...], found: Filtered, state: Array, keep: bool = False
+) -> tuple[Array, Smoothed]:
+    """From the backward state at the lanes' ends: that before their starts, and what each step found."""
     size, columns, _ = state.shape
     weighted = found.news * found.precision
     gain, known = weighted[:, :size], weighted * (np.arange(columns) >= size)[:, None]
@@ -156,8 +161,8 @@ def backward(links: Links, followers: tuple[int, ...], found: Filtered, state: A
         return entering, (news, later if keep else None)
 
     given = [_widened(links.late, columns), gain, known, found.precision, *bands(links.span, followers, columns)]
-    news, states = scan(step, state, given, reverse=True)[1]
-    return Smoothed(news, found.precision - inner(gain, news), states)
+    state, (news, states) = scan(step, state, given, reverse=True)
+    return state, Smoothed(news, found.precision - inner(gain, news), states)
 
 
 def with_rows(links: Links, smoothed: Smoothed) -> Array:
@@ -223,7 +228,7 @@ def cotangents(
     """
     size, columns, _ = ends[0].shape
     filtered = forward(links, followers, rows, ends[0], True)[1]
-    smoothed = backward(links, followers, filtered, ends[1], True)
+    smoothed = backward(links, followers, filtered, ends[1], True)[1]
     predicted, after = moved(bands(links.span, followers, columns), filtered.states), with_rows(links, smoothed)
     explained, pull, alpha = predicted[:, :, :size], smoothed.news[:, :size], smoothed.news[:, size:]
     weighted, vectors = squares[:, None] * alpha, after[:, :, size:].swapaxes(1, 2)
@@ -250,6 +255,8 @@ def between(late: Array, early: Array, before: Array, after: Array) -> tuple[Arr
 
 def lockstep(rows: int, states: int, compiled: bool) -> tuple[int, int]:
     """The steps in a lane, and the lanes that advance together: as many as keep their states in the cache."""
+    if compiled and states >= _LONE_STATES:
+        return min(rows, 128), 1
     lanes = 1 << int(math.log2(np.clip((2048 if compiled else 8192) // states**2, 16, 128 if compiled else 512)))
     if compiled and not transforming():
         return 128, lanes

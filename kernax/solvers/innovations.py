@@ -119,6 +119,10 @@ class SequentialSolver(Solver):
     def innovations(self, problem: Problem) -> tuple[Chain, Innovations]:
         """One pass over the rows."""
 
+    def sampled(self, problem: Problem, count: int) -> Problem | None:
+        """A problem whose innovations are about `count` of this one's, if some can be had without the rest."""
+        return None
+
     def detrended(self, problem: Problem) -> tuple[Chain, Detrended]:
         chain, found = self.innovations(problem)
         return chain, Detrended.of(found, problem.data.y.shape[1])

@@ -84,30 +84,38 @@ def _lanes_last(array: Array) -> Array:
 
 def _filter(process: Process, state: Array, lanes: Lanes) -> tuple[Array, tuple]:
     links, followers, rows = lanes.in_lockstep(process)
-    state, starts, passages = kalman.join_forward(links, followers, rows, state)
-    news, precision, _ = kalman.forward(links, followers, rows, _lanes_last(starts))[1]
+    if len(lanes.x) == 1:
+        starts, passages = state[None], None
+        end, (news, precision, _) = kalman.forward(links, followers, rows, state[..., None])
+        state = end[..., 0]
+    else:
+        state, starts, passages = kalman.join_forward(links, followers, rows, state)
+        news, precision, _ = kalman.forward(links, followers, rows, _lanes_last(starts))[1]
     prior = xp.broadcast_to(kalman.inner(links.late, links.early), precision.shape)
     return state, (starts, passages, Innovations(_lanes_first(news[:, len(state) :]), precision[:, 0].T, prior[:, 0].T))
 
 
-def _join_backward(_: Process, state: Array, passages: tuple) -> tuple[Array, Array]:
+def _smooth(process: Process, block: Block, keep: bool) -> tuple[Links, kalman.Filtered, Array, kalman.Smoothed]:
+    links, followers, rows = block[0].in_lockstep(process)
+    filtered = kalman.forward(links, followers, rows, _lanes_last(block[1]), keep)[1]
+    return links, filtered, *kalman.backward(links, followers, filtered, _lanes_last(block[2]), keep)
+
+
+def _join_backward(process: Process, state: Array, block: tuple[Lanes, Array, Any]) -> tuple[Array, Array]:
+    lanes, starts, passages = block
+    if passages is None:
+        return _smooth(process, (lanes, starts, state[None]), False)[2][..., 0], state[None]
     return kalman.join_backward(passages, state)
 
 
-def _smooth(process: Process, block: Block, keep: bool) -> tuple[Links, kalman.Filtered, kalman.Smoothed]:
-    links, followers, rows = block[0].in_lockstep(process)
-    filtered = kalman.forward(links, followers, rows, _lanes_last(block[1]), keep)[1]
-    return links, filtered, kalman.backward(links, followers, filtered, _lanes_last(block[2]), keep)
-
-
 def _solve(process: Process, _: None, block: Block) -> tuple[None, tuple[Array, Array]]:
-    news, diagonal, _ = _smooth(process, block, False)[2]
+    news, diagonal, _ = _smooth(process, block, False)[3]
     return None, (_lanes_first(news[:, block[1].shape[1] :]), diagonal[:, 0].T)
 
 
 def _states(process: Process, block: Block) -> tuple[Any, Array]:
     """For each step, the forward state at the row before it, and the backward one at its own."""
-    links, filtered, smoothed = _smooth(process, block, True)
+    links, filtered, _, smoothed = _smooth(process, block, True)
     return filtered.states, kalman.with_rows(links, smoothed)
 
 
@@ -172,9 +180,8 @@ class Series(Chain):
         """The series with its backward states too."""
         if self.ends is not None:
             return self
-        return replace(
-            self, passages=None, ends=self.over_blocks(_join_backward, self._blank(), self.passages, True)[1]
-        )
+        ends = self.over_blocks(_join_backward, self._blank(), (self.lanes, self.starts, self.passages), True)[1]
+        return replace(self, passages=None, ends=ends)
 
     def solved(self) -> tuple[Array, Array]:
         found = self.over_blocks(_solve, None, (self.lanes, self.starts, self.smoothed().ends))[1]

@@ -21,13 +21,16 @@ from kernax.solvers.problem import Problem
 from kernax.solvers.series import Lanes, Process, Series
 
 # A pass's time in operations of a matrix product: to begin, and for each row and squared state.
-_START_COST, _STATE_COST = 4e8, 4e3
+_START_COST, _STATE_COST = 4e8, 3e3
+
+# The same when it is compiled, less the compilation.
+_COMPILED_STATE_COST, _COMPILATION_COST = 5e2, 1.5e11
 
 # Rows times squared states from which compiling repays its time: for one pass, and for the many that tuning takes.
-_COMPILED_FIT, _COMPILED_LOSS = 1.5e7, 6e5
+_COMPILED_FIT, _COMPILED_LOSS = 1.5e7, 1.2e6
 
 # Cross-validation is tuned through JAX, which first compiles for this long, and K folds take K passes.
-_HELD_OUT_COST, _TYPICAL_FOLDS = 2e11, 10
+_HELD_OUT_COST, _TYPICAL_FOLDS, _TYPICAL_EVALUATIONS = 2e11, 10, 10
 
 
 class Layout(Struct):
@@ -89,9 +92,11 @@ class StateSpace(SequentialSolver):
             return math.inf
         if not harmonics.seen:
             return math.inf
-        once = _START_COST + _STATE_COST * len(problem.data.X) * states * (states + problem.data.y.shape[1] / 2)
+        work = len(problem.data.X) * states * (states + problem.data.y.shape[1] / 2)
         # A dense gradient takes about three factorisations, and this one a pass for each parameter.
-        loss = once * (2 + len(parameters(problem.kernel))) / 3
+        passes, compiled = (2 + len(parameters(problem.kernel))) / 3, _COMPILED_STATE_COST * work
+        once = min(_START_COST + _STATE_COST * work, _COMPILATION_COST + compiled)
+        loss = min(once * passes, _COMPILATION_COST / _TYPICAL_EVALUATIONS + compiled * passes)
         return {"fit": once, "evidence": loss, "held_out": _HELD_OUT_COST + _TYPICAL_FOLDS * loss}[job]
 
     def memory_needed(self, problem: Problem, job: Job) -> float:

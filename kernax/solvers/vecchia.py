@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -32,6 +32,13 @@ _MOST_NEIGHBOURS = 2048
 
 # The entries of the small matrices that are worked on together, on a CPU and on a card, and such batches to a call.
 _BATCH_ENTRIES, _CARD_ENTRIES, _BATCHES = 1 << 17, 1 << 24, 16
+
+
+class Layout(NamedTuple):
+    """The neighbours (n, m) of every row, or else of just some `rows`."""
+
+    near: Array
+    rows: Array | None = None
 
 
 class _Rows(Struct):
@@ -99,8 +106,9 @@ def _coordinates(kernel: Kernel, X: np.ndarray, origin: np.ndarray) -> np.ndarra
 
 def _shuffled(weight: np.ndarray) -> np.ndarray:
     """The rows of positive weight in a fixed random order, whose early rows span the data."""
+    # A saved fit finds its neighbours again, and only this generator is the same in every release of NumPy.
     used = np.flatnonzero(weight > 0)
-    return used[np.random.default_rng(0).permutation(len(used))].astype(np.int32)
+    return used[np.random.RandomState(0).permutation(len(used))].astype(np.int32)
 
 
 def _earlier(count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -232,11 +240,17 @@ class Vecchia(SequentialSolver):
         return Cholesky()
 
     def lay_out(self, problem: Problem, job: Job, host: bool = True) -> Problem:
-        (X, _, weight), count, near = problem.data, self._count(problem), problem.layout
-        if near is None:
-            near = _on_host(partial(_earlier, count), (len(X), count), problem.kernel, X, weight)
+        (X, _, weight), count = problem.data, self._count(problem)
+        layout = problem.layout or Layout(
+            _on_host(partial(_earlier, count), (len(X), count), problem.kernel, X, weight)
+        )
         data = problem.data.padded(len(X), copy=False)
-        return replace(problem, data=data, on_host=host and host_available(), layout=near)
+        return replace(problem, data=data, on_host=host and host_available(), layout=layout)
+
+    def sampled(self, problem: Problem, count: int) -> Problem:
+        rows = _shuffled(np.asarray(problem.data.weight))
+        rows = rows[:: -(-len(rows) // count)]
+        return replace(problem, layout=Layout(problem.layout.near[rows], rows))
 
     def refitted(self, problem: Problem) -> Posterior:
         return super().refitted(self.lay_out(replace(problem, layout=None), "fit"))
@@ -244,7 +258,9 @@ class Vecchia(SequentialSolver):
     def innovations(self, problem: Problem) -> tuple[Neighbourhoods, Innovations]:
         (X, _, weight), lam, targets = problem.data, xp.asarray(problem.lam, widest()), columns(problem)
         rows, count = _Rows(problem.kernel, lam, xp.array(X), xp.array(weight)), min(2 * self.neighbours, len(X))
-        chain = Neighbourhoods(rows, targets, problem.layout, count, self.mesh)
+        chain = Neighbourhoods(rows, targets, problem.layout.near, count, self.mesh)
+        if (some := problem.layout.rows) is not None:
+            X, weight, targets = X[some], weight[some], targets[some]
         predicted, coefficients, variance, prior = chain.regression(X, chain.near)
         precision = weight / xp.where(weight > 0, weight * variance + lam, 1)
         chain = replace(chain, coefficients=coefficients, precision=precision)

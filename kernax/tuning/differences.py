@@ -4,7 +4,7 @@ One pass for each parameter reuses one program, where JAX's gradient would compi
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,16 +12,28 @@ from kernax.arrays import dot
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
 from kernax.objectives.likelihood import LikelihoodLoss
-from kernax.parameters import parameters
+from kernax.parameters import parameters, replace
+from kernax.solvers.innovations import SequentialSolver
 from kernax.tuning.space import Space
 
 # The step in a logarithm. That in a period is multiplied by the number of cycles.
 _STEP, _PERIOD_STEP = 1e-5, 1e-8
 
+_FEW_PARAMETERS, _SAMPLED_ROWS = 8, 2048
+
 
 def takes_differences(loss: Loss, model: Ridge) -> bool:
     """Laplace's approximation is left out: its mode moves with the parameters, and is not found to enough digits."""
     return loss.solver.is_sequential and loss.job == "evidence" and model.likelihood.has_noise
+
+
+def sample_for_curvature(loss: Loss, space: Space) -> tuple[Loss, float] | None:
+    """The loss on a few rows and how many times more there are, if so many passes would outlast JAX's gradient."""
+    rows = np.count_nonzero(loss.problem.data.weight)
+    if len(space.lower) <= _FEW_PARAMETERS or rows < 4 * _SAMPLED_ROWS or not space.template.likelihood.is_plain:
+        return None
+    sampled = cast(SequentialSolver, loss.solver).sampled(loss.problem, _SAMPLED_ROWS)
+    return sampled and (replace(loss, problem=sampled), rows / len(sampled.layout.rows))
 
 
 def expand_by_differences(

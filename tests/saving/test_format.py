@@ -71,7 +71,7 @@ def test_a_record_leaves_out_only_what_belongs_to_a_process():
         cls = class_named(name)
         if dataclasses.is_dataclass(cls) and name not in ("After", "Heteroscedastic"):
             saved = {path.partition(".")[0] for path in record.paths().values()}
-            assert {field.name for field in dataclasses.fields(cls)} - saved <= {"cache", "mesh"}, name
+            assert {field.name for field in dataclasses.fields(cls)} - saved <= {"cache", "chain", "mesh"}, name
 
 
 def test_the_table_resolves_and_lacks_no_class_that_a_fit_can_hold():

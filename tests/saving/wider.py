@@ -30,6 +30,8 @@ def fitted():
     wild = TABLE.assign(depth=np.where(np.arange(210) == 7, 5e4, X[:, 1]))
     return {
         "float32": kx.Ridge(2.0 * kx.Matern([1.0, 2.0]), 0.1, "constant", dtype=np.float32).fit(X[:70], Y[:70]),
+        "steps": KernelRegressor(progress=False).fit(TABLE[:90], (X[:90] > 0).all(axis=1) + Y[:90, 0] / 20),
+        "Vecchia": kx.Ridge(kx.RBF(), 0.1, "constant", kx.Vecchia(4)).fit(X, Y),
         "float32, Nystrom": kx.Ridge(kx.RBF(), 0.1, solver=kx.Nystrom(X[:6]), dtype=np.float32).fit(X, Y),
         "batched": batched(kx.Cholesky(), kx.RBF()),
         "batched, Primal": batched(kx.Primal(), kx.Linear()),

@@ -28,6 +28,11 @@ def predictions(solver):
     return model(solver).fit(X, y, weight).predict(Z)
 
 
+def vecchia_slopes(mesh):
+    gradient = jax.jit(jax.grad(kx.MarginalLikelihood()))(model(kx.Vecchia(5, mesh)), X, y, weight)
+    return np.append(gradient.kernel.lengthscale, gradient.lam)
+
+
 def with_uneven_rounding(mesh):
     """A fit at a small λ, in which each device's preconditioner errs in its own way by an ulp, as on cards."""
     exact = SparseRoot.transposed_times
@@ -64,7 +69,7 @@ if __name__ == "__main__":
     mesh = jax.make_mesh((2, 2), ("hosts", "cards"))
     assert mesh.is_multi_process == bool(cluster)
     iterative = kx.ConjugateGradient(1e-10, 1e8, mesh)
-    results = {"nystrom": predictions(kx.Nystrom(X[:30], mesh))}
+    results = {"nystrom": predictions(kx.Nystrom(X[:30], mesh)), "vecchia": predictions(kx.Vecchia(5, mesh))}
     # Compiling takes most of the time, so the concrete solve runs on two processes and the traced one on one.
     if cluster:
         results["iterative"] = predictions(iterative)
@@ -73,6 +78,7 @@ if __name__ == "__main__":
             step = jax.jit(jax.value_and_grad(kx.Holdout(Z, y_val)))
             loss, gradient = step(model(iterative), X, y, weight)
             results |= {"loss": loss, "lam": gradient.lam, "lengthscale": gradient.kernel.lengthscale}
+            results["slopes"] = vecchia_slopes(mesh)
         with jax.set_mesh(mesh):
             rows = jax.device_put((X[:248], y[:248]), jax.P(mesh.axis_names))
             with jax.enable_x64(True):

@@ -4,6 +4,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ import pytest
 import kernax as kx
 from kernax.parameters import replace
 from tests import oracles
-from tests.solvers.mesh_worker import X, Z, model, predictions, weight, y, y_val
+from tests.solvers.mesh_worker import X, Z, model, predictions, vecchia_slopes, weight, y, y_val
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,9 @@ def test_four_devices_match_one(tmp_path, nystrom_on_one_device):
 
     (results,), exact = run_workers(tmp_path, []), model(kx.Cholesky())
     np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
+    np.testing.assert_allclose(results["vecchia"], predictions(kx.Vecchia(5)), atol=1e-10)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(results["slopes"], vecchia_slopes(None), rtol=1e-9)
     assert results["loss"] == pytest.approx(loss(exact), rel=1e-7)
     rounded = (array[:248].astype(np.float32).astype(float) for array in (X, y))
     np.testing.assert_allclose(results["sharded"], exact.fit(*rounded).predict(Z), atol=1e-8)
@@ -60,10 +64,13 @@ def test_two_processes_match_one_device(tmp_path, nystrom_on_one_device):
         port = str(probe.getsockname()[1])
     for results in run_workers(tmp_path, [port, "0"], [port, "1"]):
         np.testing.assert_allclose(results["nystrom"], nystrom_on_one_device, atol=1e-8)
+        np.testing.assert_allclose(results["vecchia"], predictions(kx.Vecchia(5)), atol=1e-10)
         np.testing.assert_allclose(results["iterative"], exact, atol=1e-8)
 
 
-@pytest.mark.parametrize("make", [lambda mesh: kx.ConjugateGradient(mesh=mesh), lambda mesh: kx.Nystrom(X[:30], mesh)])
+@pytest.mark.parametrize(
+    "make", [lambda mesh: kx.ConjugateGradient(mesh=mesh), partial(kx.Nystrom, X[:30]), partial(kx.Vecchia, 5)]
+)
 def test_a_pickle_drops_the_mesh_and_a_copy_keeps_it(make, monkeypatch):
     monkeypatch.setattr("kernax.solvers.features.iteration._affordable_passes", lambda *_: 100)
     solver = make(jax.sharding.Mesh(jax.devices(), "devices"))

@@ -165,11 +165,12 @@ def test_any_scales_keep_the_digits_that_cholesky_does(seed):
     assert_allclose(own.variance(points), dense.variance(points), rtol=1e-4)
 
 
-def test_compiled_blocks_agree_with_the_host(monkeypatch):
-    x, y, weight = series(20_000)
-    host = model(kx.StateSpace()).fit(x, y, weight)
+@pytest.mark.parametrize(("rows", "kernel"), [(20_000, KERNELS[0]), (700, KERNELS[3])], ids=["lockstep", "one lane"])
+def test_compiled_blocks_agree_with_the_host(rows, kernel, monkeypatch):
+    (x, y, weight), ridge = series(rows), model(kx.StateSpace(), kernel=kernel)
+    host = ridge.fit(x, y, weight)
     monkeypatch.setattr(state_space, "_COMPILED_FIT", 0)
-    compiled = model(kx.StateSpace()).fit(x, y, weight)
+    compiled = ridge.fit(x, y, weight)
     assert_same(*((fit.predict(x), fit.variance(x), fit.coef) for fit in (host, compiled)), 1e-7)
 
 
@@ -222,3 +223,20 @@ def test_few_neighbours_come_close_on_a_map_whose_columns_differ_in_scale():
     dense = dense.fit(X[:1500], y[:1500])
     assert np.std(own.predict(X[1500:]) - dense.predict(X[1500:])) < 0.1 * np.std(y[1500:] - dense.predict(X[1500:]))
     assert_allclose(own.variance(X[1500:]), dense.variance(X[1500:]), rtol=0.05)
+
+
+def test_many_parameters_take_their_curvature_from_a_sample_and_reach_the_same_optimum(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 3))
+    y = np.sin(2 * X[:, 0]) * X[:, 1] + 0.1 * rng.normal(size=900)
+    start = kx.Ridge(1.0 * kx.Matern(np.ones(3)), solver=kx.Vecchia(8))
+    expected = kx.tune(start, X, y)
+    monkeypatch.setattr("kernax.tuning.differences._FEW_PARAMETERS", 0)
+    monkeypatch.setattr("kernax.tuning.differences._SAMPLED_ROWS", 200)
+    assert kx.tune(start, X, y).loss == pytest.approx(expected.loss, abs=1)
+
+
+def test_a_gap_is_filled_from_both_its_sides():
+    x = np.append(np.linspace(0, 1, 2000), np.linspace(2, 3, 2000))
+    model = kx.Ridge(kx.Matern(5.0, 0.5), 1e-4, solver=kx.Vecchia(20))
+    assert model.fit(x, x > 1.5).predict([1.45]) == pytest.approx(0.45, abs=0.03)
