@@ -163,7 +163,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.fitted_rows_, self.tuning_ = len(rows.X), chosen[0].candidate.tuning
         for tuned, share, interval_share, calibration in chosen:
             (design, model), left_out = tuned.with_fixed_bend()[:2], tuned.left_out
-            if self.solver is None:
+            if self.solver is None and not model.solver.is_sequential:
                 fits = 1 if model.likelihood.core.is_conjugate else _NEWTON_STEPS
                 model = replace(model, solver=planner.affordable(model.kernel, len(rows.X), rows.X.shape[1], fits))
             with show_progress(self.progress):

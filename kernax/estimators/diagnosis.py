@@ -172,7 +172,9 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
     idle = effects <= max(min(_OF_TOP * effects.max(), _OF_ERROR * relative_error), _NEGLIGIBLE * effects.max())
     merged = f" ({distinct:,} after merging repeats and dropping zero weights)" if distinct < given else ""
     if len(sample.X) < estimator.fitted_rows_:
-        facts.append(("checked on", f"{len(sample.X):,} random rows, fitted alone; all the rows should predict better"))
+        alone = fit.report.solver != "Vecchia" or estimator.solver is not None
+        how = "fitted alone; all the rows should predict better" if alone else "each from all the others"
+        facts.append(("checked on", f"{len(sample.X):,} random rows, {how}"))
     if tested := backtest(estimator):
         facts.append(("backtest", _backtest_words(tested)))
         trouble += _backtest_trouble(tested)
@@ -276,8 +278,10 @@ def _member_fact(estimator: Any, member: Member) -> tuple[str, str]:
 def _solver_words(estimator: Any) -> str:
     fit = estimator.fit_
     words = f"{fit.report.solver}, exact"
+    why = " because the exact fit would take too long" if estimator.solver is None else ""
+    if fit.report.solver == "Vecchia":
+        words = f"Vecchia with {fit.model.solver.neighbours} neighbours, an approximation{why}"
     if fit.report.solver == "Nystrom":
-        why = " because the exact fit would take too long" if estimator.solver is None else ""
         words = f"Nyström with {len(fit.coef):,} centres, an approximation{why}"
     return f"{words}. {fit.report.note}" if fit.report.note else words
 

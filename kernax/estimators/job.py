@@ -18,11 +18,12 @@ from kernax.estimators.table import Column, read_table
 from kernax.estimators.timeline import Timeline, add_found_terms
 from kernax.estimators.trials import TRIAL_ROWS, Candidate, Trials
 from kernax.likelihoods import Gaussian, Likelihood
+from kernax.model import Ridge
 from kernax.objectives import KFold, Objective
 from kernax.parameters import parameters, replace
 from kernax.precision import entry_point
 from kernax.progress import progress_bar, show_progress
-from kernax.solvers import Auto, planner
+from kernax.solvers import Auto, Solver, planner
 from kernax.solvers.rows import Data
 from kernax.structure.doubt import Doubt
 from kernax.structure.explorer import telling_rows
@@ -149,21 +150,22 @@ class Job:
         exact = replace(tuned.model, solver=Auto()) if solver.iterates else tuned.model
         return tuned._replace(left_out=self.trials.judged(tuned._replace(model=exact)).left_out)
 
-    def tune_on_all(self, candidate: Candidate) -> Candidate:
-        """Go on from a trial with the rest of a large table. Its bend and its likelihood stay as they are."""
-        candidate = candidate.with_fixed_bend()
+    def on_all(self, candidate: Candidate) -> tuple[Ridge, Data]:
+        """A Gaussian model and all the rows, as a candidate with a fixed bend has them."""
         model, X = candidate.model, bent(candidate.design.bend, self.rows.X)
+        data = model.working(Data(X, self.estimator._model_targets(self.rows.y, model.likelihood), self.rows.weight))
+        return replace(model, likelihood=Gaussian()), Data(*map(np.asarray, data))
+
+    def tune_on_all(self, candidate: Candidate, solver: Solver | None = None, tol: float = _FURTHER_TOL) -> Candidate:
+        """Go on from a trial with the rest of a large table. Its bend and its likelihood stay as they are."""
+        model = (candidate := candidate.with_fixed_bend()).model
         if not model.likelihood.core.is_conjugate:
             return candidate
-        _, y, weight = model.working(
-            Data(X, self.estimator._model_targets(self.rows.y, model.likelihood), self.rows.weight)
-        )
-        plain = replace(model, likelihood=Gaussian(), solver=planner.affordable(model.kernel, *X.shape))
+        plain, (X, y, weight) = self.on_all(candidate)
+        plain = replace(plain, solver=solver or planner.affordable(model.kernel, *X.shape))
         start = candidate._replace(model=plain, priors={"lam": candidate.priors["lam"]})
         try:
-            self._tune(
-                start, self.rows._replace(X=X, y=np.asarray(y), weight=np.asarray(weight)), starts=0, tol=_FURTHER_TOL
-            )
+            self._tune(start, self.rows._replace(X=X, y=y, weight=weight), starts=0, tol=tol)
         finally:
             latest = self.trials.current or candidate
             self.trials.current = latest._replace(model=replace(latest.model, likelihood=model.likelihood))

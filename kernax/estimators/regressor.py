@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy.special import ndtri
@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 
 from kernax.checks import as_levels, as_numbers, as_weights
-from kernax.estimators import diagnosis, series, stacking
+from kernax.estimators import diagnosis, neighbours, series, stacking
 from kernax.estimators.base import TunedEstimator
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
@@ -19,7 +19,7 @@ from kernax.estimators.regression_trials import RegressionTrials
 from kernax.estimators.rows import Rows, merge_copies, moments
 from kernax.estimators.scatter import Scatter
 from kernax.estimators.summary import Summary
-from kernax.estimators.trials import Candidate
+from kernax.estimators.trials import Candidate, Trials
 from kernax.estimators.validation import group_codes, numeric_targets, require_fitted
 from kernax.kernels import Kernel
 from kernax.likelihoods import Categorical, Gaussian, Likelihood
@@ -52,7 +52,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         kernel: A kernel that is read in your own units, gets an amplitude if it has none, and is tuned from its values.
         likelihood: "auto", or a kernax likelihood. Where one model is tuned, "auto" is `Gaussian()`.
         objective: What tuning minimises; by default `MarginalLikelihood()`.
-        solver: A kernax solver. By default the fit is exact up to 50,000 distinct rows, and then Nyström's.
+        solver: A kernax solver. By default the fit is exact, unless on a large table an approximation does as well.
         frozen: Patterns of kernel parameters to leave alone, such as "*.period".
         progress: Whether long tuning shows a bar.
         random_state: Seeds the starts and the subsets.
@@ -187,14 +187,28 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
             flexible = search.for_more_rows() if job.is_large else search.automatic()
         if flexible is None:
             return [Chosen(self._tune_one(job, likelihood, lam))]
-        if job.is_large:
-            return [Chosen(job.tune_on_all(flexible))]
-        return self._weighed(search)
+        if not job.is_large:
+            return self._weighed(search, search.chance_of_signal())
+        return (
+            self._by_neighbours(job, flexible)
+            if neighbours.is_local(job, flexible)
+            else [Chosen(job.tune_on_all(flexible))]
+        )
 
-    def _weighed(self, search: RegressionTrials) -> list[Chosen]:
-        """The candidates that earn a share in the expected y, or in the quantiles."""
+    def _by_neighbours(self, job: Job, flexible: Candidate) -> list[Chosen]:
+        """Warps and directions that suit the trial's few rows may hide finer detail, so the first model goes on too."""
+        first = [each for each in job.trials.found[:1] if each is not flexible]
+        trials = Trials(self.sample_, (), self.progress, self.seed_)
+        trials.found = neighbours.tuned(job, [flexible, *first], self.sample_)
+        search = RegressionTrials(trials, job.designer, self.outcome_, self.sample_.y)
+        if trials.found[0].model.solver.is_sequential:
+            return self._weighed(search, 1.0)
+        return [Chosen(cast(Candidate, search.best(*trials.found))._replace(left_out=None))]
+
+    def _weighed(self, search: RegressionTrials, signal: float) -> list[Chosen]:
+        """The candidates that earn a share in the expected y, or in the quantiles, given the chance of any `signal`."""
         found, y, predictor = search.trials.found, search.y, Predictor(self)
-        errors, signal = np.column_stack([search.errors(each) for each in found]), search.chance_of_signal()
+        errors = np.column_stack([search.errors(each) for each in found])
         weight = stacking.tempered(errors, search.weight)
         shares = stacking.by_squared_error(errors, weight) * signal
         mean = signal * y + (errors @ shares)[:, None] * self.outcome_.unit + (1 - signal) * self.outcome_.centre

@@ -50,24 +50,27 @@ def nearest_earlier(points: np.ndarray, count: int) -> np.ndarray:
     return found
 
 
-def around(points: np.ndarray, new: np.ndarray, count: int) -> np.ndarray:
-    """For each new point, the nearest of the rows (m, count), where the rows are in random order.
+class Around:
+    """Finds new points' neighbours among rows that are in random order.
 
     Beside a gap in the data, the nearest rows all lie on one side. So there, some are taken from thinned samples.
     """
-    tree = tree_of(points)
-    found = nearest(tree, new, count)
-    if count >= len(points):
+
+    def __init__(self, points: np.ndarray):
+        sizes = (len(points) // _THINNING**level for level in range(_LEVELS + 1))
+        self.points, self.trees = points, [tree_of(points[:size]) for size in sizes if size]
+
+    def __call__(self, new: np.ndarray, count: int) -> np.ndarray:
+        found = nearest(self.trees[0], new, count)
+        if count >= len(self.points):
+            return found
+        offsets = self.points[found[:, :: max(count // 8, 1)]] - new[:, None]
+        centre, distance = np.linalg.norm(offsets.mean(axis=1), axis=1), np.linalg.norm(offsets, axis=2).mean(axis=1)
+        if len(far := np.flatnonzero(centre > _ONE_SIDED * distance)):
+            share = max(count // (_LEVELS + 1), 1)
+            thinned = [nearest(tree, new[far], min(share, tree.n)) for tree in self.trees[1:]]
+            found[far] = _distinct(np.hstack([found[far, :share], *thinned, found[far]]), count)
         return found
-    offsets = points[found[:, :: max(count // 8, 1)]] - new[:, None]
-    lopsided = np.linalg.norm(offsets.mean(axis=1), axis=1) > _ONE_SIDED * np.linalg.norm(offsets, axis=2).mean(axis=1)
-    if not len(far := np.flatnonzero(lopsided)):
-        return found
-    share = max(count // (_LEVELS + 1), 1)
-    sizes = [size for level in range(1, _LEVELS + 1) if (size := len(points) // _THINNING**level) >= share]
-    thinned = [nearest(tree_of(points[:size]), new[far], share) for size in sizes]
-    found[far] = _distinct(np.hstack([found[far, :share], *thinned, found[far]]), count)
-    return found
 
 
 def _distinct(rows: np.ndarray, count: int) -> np.ndarray:

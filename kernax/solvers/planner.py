@@ -31,6 +31,9 @@ MOST_EXACT_ROWS = 50_000
 # Nyström's centres are as many as n·m² allows within this, in steps of 512 and between these two.
 _NYSTROM_WORK, _FEWEST_CENTERS, _MOST_CENTERS = 5e12, 1024, 6144
 
+# With so many states, a row costs about what it would with the most centres.
+_MOST_STATES = 256
+
 
 class Auto(Solver):
     """Pick the exact solver that should be quickest and fits in memory, and move on to another if it fails.
@@ -85,7 +88,8 @@ def _resolves(solver: Solver, problem: Problem) -> bool:
 
 def affordable(kernel: Kernel, rows: int, columns: int, fits: int = 1) -> Solver:
     """The solver for a caller that accepts an approximation where so many exact `fits` would take too long."""
-    if fits * rows**2 <= MOST_EXACT_ROWS**2 or kernel.feature_count(columns) <= _MOST_CENTERS:
+    has_states = columns == 1 and StateSpace().states(kernel) <= _MOST_STATES
+    if fits * rows**2 <= MOST_EXACT_ROWS**2 or kernel.feature_count(columns) <= _MOST_CENTERS or has_states:
         return Auto()
     return Nystrom(int(np.clip(np.sqrt(_NYSTROM_WORK / rows / fits) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)))
 

@@ -73,6 +73,13 @@ class StateSpace(SequentialSolver):
             raise NoModesError(f"This kernel has {states} states, and the limit is {MOST_STATES}.")
         return states, harmonics
 
+    def states(self, kernel: Kernel) -> float:
+        """How many a kernel has; infinite if it cannot be solved so."""
+        try:
+            return self._expand(kernel)[0]
+        except NoModesError:
+            return math.inf
+
     def plan(self, problem: Problem, job: Job) -> tuple[Solver, ...]:
         if (count := problem.data.X.shape[1]) != 1:
             raise ValueError(f"StateSpace takes one input column, but X has {count}. Use solver=Vecchia(neighbours).")

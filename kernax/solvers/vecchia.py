@@ -117,10 +117,27 @@ def _earlier(count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray) -> n
     return found
 
 
-def _around(count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray, Z: np.ndarray) -> np.ndarray:
-    order = _shuffled(weight)
-    points, new = (_coordinates(kernel, each, X[0]) for each in (X[order], Z))
-    return np.append(order, np.int32(-1))[nearest.around(points, new, count)]
+class _Trees:
+    """Keeps the trees for the last rows that it was given. As a static field, any one equals any other."""
+
+    def __init__(self) -> None:
+        self.kept: tuple | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Trees)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def around(self, count: int, kernel: Kernel, X: np.ndarray, weight: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        kept, metric = self.kept, _coordinates(kernel, X[:1] + 1, X[0])
+        if kept is None or kept[0] is not X or kept[1] is not weight or not np.array_equal(kept[2], metric):
+            order = _shuffled(weight)
+            search = nearest.Around(_coordinates(kernel, X[order], X[0]))
+            kept = X, weight, metric, np.append(order, np.int32(-1)), search
+            # A callback's arrays are only lent.
+            self.kept = kept if X.flags.owndata else None
+        return kept[3][kept[4](_coordinates(kernel, Z, X[0]), count)]
 
 
 class Neighbourhoods(Chain):
@@ -139,6 +156,7 @@ class Neighbourhoods(Chain):
     mesh: Mesh | None = eqx.field(static=True)
     coefficients: Any = None
     precision: Any = None
+    trees: _Trees = eqx.field(static=True, default_factory=_Trees)
 
     def regression(self, Z: Array, near: Array, part: Kernel | None = None) -> tuple[Array, Array, Array, Array]:
         """For points with these neighbours: the columns' predictions, and `_regress`'s results."""
@@ -158,9 +176,12 @@ class Neighbourhoods(Chain):
         found = scan(jax.checkpoint(block) if transforming() else block, None, blocks)[1]
         return tuple(array.reshape(-1, *array.shape[2:])[: len(Z)] for array in found)  # type: ignore[return-value]
 
-    def _around(self, Z: Array) -> Array:
+    def around(self, Z: Array) -> Array:
+        """The neighbours of new points, (m, count)."""
         rows = self.rows
-        return _on_host(partial(_around, self.count), (len(Z), self.count), rows.kernel, rows.X, rows.weight, Z)
+        return _on_host(
+            partial(self.trees.around, self.count), (len(Z), self.count), rows.kernel, rows.X, rows.weight, Z
+        )
 
     def solved(self) -> tuple[Array, Array]:
         # A⁻¹ = (I − B)ᵀ diag(precision) (I − B), where each row of B holds its coefficients.
@@ -175,11 +196,11 @@ class Neighbourhoods(Chain):
         return xp.column_stack(solved), precision + spread(coefficients**2 * precision[:, None])
 
     def regress(self, Z: Array, part: Kernel | None = None) -> tuple[Array, Array]:
-        predicted, _, variance, _ = self.regression(Z, self._around(Z), part)
+        predicted, _, variance, _ = self.regression(Z, self.around(Z), part)
         return predicted, variance
 
     def covariance(self, Z: Array) -> Array:
-        near = self._around(Z)
+        near = self.around(Z)
         with engine(host=False):
             return xp.asarray(_error_covariance(self.rows, Z, near, self.regression(Z, near)[1]))
 
@@ -246,6 +267,17 @@ class Vecchia(SequentialSolver):
         )
         data = problem.data.padded(len(X), copy=False)
         return replace(problem, data=data, on_host=host and host_available(), layout=layout)
+
+    def left_out(self, problem: Problem, rows: np.ndarray) -> tuple[Array, Array]:
+        """The mean (m, t) and the variance of f at some rows, each as a new point, about the average of y."""
+        (X, y, weight), count = problem.data.padded(len(problem.data.X), False), 2 * self.neighbours + 1
+        level = np.average(y, axis=0, weights=weight)
+        chain = Neighbourhoods(_Rows(problem.kernel, problem.lam, X, weight), y - level, rows, count, self.mesh)
+        near = chain.around(X[rows])
+        # The row itself goes, or else the furthest, so that the program is that of predictions.
+        near = np.take_along_axis(near, np.argsort(near == rows[:, None], axis=1, kind="stable")[:, :-1], 1)
+        predicted, _, variance, _ = chain.regression(X[rows], near)
+        return level + predicted, np.maximum(variance, 0)
 
     def sampled(self, problem: Problem, count: int) -> Problem:
         rows = _shuffled(np.asarray(problem.data.weight))

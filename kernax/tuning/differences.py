@@ -19,7 +19,7 @@ from kernax.tuning.space import Space
 # The step in a logarithm. That in a period is multiplied by the number of cycles.
 _STEP, _PERIOD_STEP = 1e-5, 1e-8
 
-_FEW_PARAMETERS, _SAMPLED_ROWS = 8, 2048
+_FEW_PARAMETERS, _SAMPLED_ROWS = 5, 2048
 
 
 def takes_differences(loss: Loss, model: Ridge) -> bool:

@@ -26,7 +26,7 @@ _MOST_REFINING_STEPS, _WORTHWHILE_NATS = 3, 0.003
 _GROWTH = 12
 
 # Neighbours are found again if the columns' shares in the distances have moved by this much in all.
-_NEW_NEIGHBOURS = 0.3
+_NEW_NEIGHBOURS, _MOST_ROUNDS = 0.3, 3
 
 
 def search_in_stages(
@@ -59,13 +59,16 @@ def search_in_sequence(
         index = rows_at_every_scale(model.kernel, data, count, search.rng)
         return objective.subset(index), f"{objective.name} on {len(index):,} rows", data.subset(index), output_shape
 
-    search.run(*on(limit), model.solver.on_subset(limit))
-    if rows >= _GROWTH**2 * limit / 2:
-        search.go_on(*on(rows // _GROWTH))
-    search.tol, before = tol, _metric(search.record.model, data)
-    outcome = search.go_on(objective, objective.name, data, output_shape)
-    if np.abs(_metric(search.record.model, data) - before).sum() > _NEW_NEIGHBOURS:
+    if search.starts != 0:
+        search.run(*on(limit), model.solver.on_subset(limit))
+        if rows >= _GROWTH**2 * limit / 2:
+            search.go_on(*on(rows // _GROWTH))
+    search.tol = tol
+    for _ in range(_MOST_ROUNDS):
+        before = _metric(search.record.model, data)
         outcome = search.go_on(objective, objective.name, data, output_shape)
+        if np.abs(_metric(search.record.model, data) - before).sum() <= _NEW_NEIGHBOURS:
+            break
     return outcome
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import kernax as kx
-from kernax.estimators import KernelRegressor, KernelRidge, job
+from kernax.estimators import KernelRegressor, KernelRidge, job, neighbours
 from kernax.estimators.default_kernel import Designer
 from kernax.estimators.rows import Rows
 from kernax.estimators.standardised import standardise
@@ -239,6 +239,37 @@ def test_a_large_table_carries_its_trials_choices_to_all_the_rows(monkeypatch):
     model = KernelRegressor().fit(X, np.exp(f + 0.2 * rng.normal(size=600)))
     assert len(model.members_) == 1 and model.tuning_.rows == 600 and "warp of y" in str(model.summary())
     assert coverage_by_fifth(model, Z, np.exp(TRUTH + 0.2 * rng.normal(size=2000))).min() > 0.9
+
+
+def few_rows_count_as_many(patch):
+    patch.setattr(job, "TRIAL_ROWS", 200)
+    for name, value in {"_MOST_TUNED_EXACTLY": 400, "_CENTERS": 100}.items():
+        patch.setattr(neighbours, name, value)
+
+
+def test_a_large_table_with_local_detail_is_tuned_on_every_row_by_neighbours(monkeypatch):
+    few_rows_count_as_many(monkeypatch)
+    rng = np.random.default_rng(0)
+    X, true = rng.uniform(size=(2600, 2)), kx.Ridge(kx.Matern(0.1, 0.5), 0.01)
+    y = np.linalg.cholesky(true.kernel(X) + 0.01 * np.eye(2600)) @ rng.normal(size=2600)
+    model, best = KernelRegressor().fit(X[:1600], y[:1600]), true.fit(X[:1600], y[:1600])
+    summary, (low, high), error = (
+        model.summary(),
+        model.predict_interval(X[1600:]),
+        rmse(model.predict(X[1600:]), y[1600:]),
+    )
+    assert summary.solver == "Vecchia" and model.tuning_.rows == 1600 and "an approximation" in str(summary)
+    assert error < 1.03 * rmse(best.predict(X[1600:]), y[1600:]) and summary.error == pytest.approx(error, rel=0.1)
+    assert 0.93 < np.mean((low < y[1600:]) & (y[1600:] < high)) < 0.97
+
+
+@pytest.mark.parametrize("noise", [1e-3, 2.0])
+def test_a_large_smooth_table_is_fitted_exactly(noise, monkeypatch):
+    few_rows_count_as_many(monkeypatch)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1200, 5))
+    y = np.sin(X).sum(axis=1) + noise * rng.normal(size=1200)
+    assert KernelRegressor().fit(X, y).summary().solver == "Cholesky"
 
 
 @pytest.mark.parametrize("likelihood", [kx.Poisson(), kx.StudentT(), kx.Warped(), kx.Heteroscedastic()], ids=str)

@@ -1,0 +1,86 @@
+"""Whether a large table is served by each row's neighbours, by centres or by an exact fit, from held-out errors."""
+
+import numpy as np
+
+from kernax.estimators.job import Job
+from kernax.estimators.rows import Rows
+from kernax.estimators.stacking import tempered
+from kernax.estimators.trials import Candidate
+from kernax.model import Ridge
+from kernax.parameters import replace
+from kernax.precision import entry_point
+from kernax.solvers import Nystrom, Solver, SolverError, Vecchia, planner
+from kernax.solvers.rows import Data
+from kernax.tuning.local import LeftOut
+
+_MOST_TUNED_EXACTLY = 8192
+
+# Tuning goes on until a step would gain a thousandth of a nat for each row.
+_TOL = 4.0
+
+# The solver that tunes, and one that may predict better at eight times the cost.
+_FEW, _MANY = Vecchia(20), Vecchia(60)
+
+# The shares by which three times the neighbours must cut the error: to be used, and to call for an exact fit.
+_WORTH_MORE, _WORTH_ALL = 0.005, 0.04
+
+# Errors are compared at these rows. Centres are tried on these many others, which is plenty for so few of them.
+_JUDGED_ROWS, _CENTERS, _CENTERS_ROWS = 3000, 1024, 40_000
+
+
+@entry_point
+def _left_out(model: Ridge, data: Data, rows: np.ndarray, solver: Vecchia) -> LeftOut:
+    """f at some rows, each from its nearest others."""
+    problem = replace(model, solver=solver).plan(data, "fit")[1]
+    (mean, variance), (_, y, weight) = solver.left_out(problem, rows), problem.data.subset(rows)
+    return LeftOut(mean, variance, mean + (y - mean) * (variance / (variance + model.lam / weight))[:, None])
+
+
+def _judged(data: Data, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    order = np.random.default_rng(seed).permutation(len(data.X))
+    return order[: (count := min(_JUDGED_ROWS, len(order) // 4))], order[count:]
+
+
+def _error_ratio(held: Data, first: np.ndarray, second: np.ndarray) -> float:
+    errors = np.column_stack([np.linalg.norm(mean - held.y, axis=1) for mean in (first, second)])
+    squares = tempered(errors, held.weight) @ errors**2
+    return float(np.sqrt(squares[0] / squares[1]))
+
+
+def is_local(job: Job, candidate: Candidate) -> bool:
+    """Whether the table is too large to tune exactly, and neighbours predict its rows better than centres do."""
+    if len(job.rows.X) <= _MOST_TUNED_EXACTLY or job.rows.groups is not None:
+        return False
+    if not candidate.model.likelihood.core.is_conjugate:
+        return False
+    model, data = job.on_all(candidate.with_fixed_bend())
+    rows, others = _judged(data, job.trials.seed)
+    try:
+        fit = replace(model, solver=Nystrom(_CENTERS, variances=False)).fit(*data.subset(others[:_CENTERS_ROWS]))
+    except SolverError:
+        return True
+    held = data.subset(rows)
+    return _error_ratio(held, _left_out(model, data, rows, _MANY).mean, np.asarray(fit.predict(held.X))) < 1
+
+
+def _solver_for(model: Ridge, data: Data, seed: int) -> Solver:
+    """For a Gaussian model. If more neighbours still gain much, all the rows would gain more."""
+    rows = _judged(data, seed)[0]
+    gain = 1 - _error_ratio(data.subset(rows), *(_left_out(model, data, rows, each).mean for each in (_MANY, _FEW)))
+    exact = planner.affordable(model.kernel, *data.X.shape)
+    return exact if gain > _WORTH_ALL and exact == planner.Auto() else _MANY if gain > _WORTH_MORE else _FEW
+
+
+def tuned(job: Job, candidates: list[Candidate], sample: Rows) -> list[Candidate]:
+    """Each tuned on all the rows by their neighbours, with the solver for its fit, and judged at the `sample`."""
+    ends = [job.tune_on_all(candidate, _FEW, _TOL) for candidate in candidates]
+    solver = _solver_for(*job.on_all(ends[0]), job.trials.seed)
+    rows, judge = np.flatnonzero(np.isin(job.rows.position, sample.position)), _MANY if solver is _MANY else _FEW
+    return [
+        each._replace(
+            model=replace(each.model, solver=solver),
+            y=job.estimator._model_targets(sample.y, each.model.likelihood),
+            left_out=_left_out(*job.on_all(each), rows, judge),
+        )
+        for each in ends
+    ]
