@@ -22,7 +22,7 @@ _TOL = 4.0
 _FEW, _MANY = Vecchia(20), Vecchia(60)
 
 # The shares by which three times the neighbours must cut the error: to be used, and to call for an exact fit.
-_WORTH_MORE, _WORTH_ALL = 0.005, 0.04
+_WORTH_MORE, _WORTH_ALL = 0.005, 0.05
 
 # Errors are compared at these rows. Centres are tried on these many others, which is plenty for so few of them.
 _JUDGED_ROWS, _CENTERS, _CENTERS_ROWS = 3000, 1024, 40_000
@@ -41,10 +41,10 @@ def _judged(data: Data, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return order[: (count := min(_JUDGED_ROWS, len(order) // 4))], order[count:]
 
 
-def _error_ratio(held: Data, first: np.ndarray, second: np.ndarray) -> float:
+def _error_ratio(held: Data, first: np.ndarray, second: np.ndarray, power: int = 2) -> float:
     errors = np.column_stack([np.linalg.norm(mean - held.y, axis=1) for mean in (first, second)])
-    squares = tempered(errors, held.weight) @ errors**2
-    return float(np.sqrt(squares[0] / squares[1]))
+    sums = tempered(errors, held.weight) @ errors**power
+    return float((sums[0] / sums[1]) ** (1 / power))
 
 
 def is_local(job: Job, candidate: Candidate) -> bool:
@@ -66,9 +66,11 @@ def is_local(job: Job, candidate: Candidate) -> bool:
 def _solver_for(model: Ridge, data: Data, seed: int) -> Solver:
     """For a Gaussian model. If more neighbours still gain much, all the rows would gain more."""
     rows = _judged(data, seed)[0]
-    gain = 1 - _error_ratio(data.subset(rows), *(_left_out(model, data, rows, each).mean for each in (_MANY, _FEW)))
-    exact = planner.affordable(model.kernel, *data.X.shape)
-    return exact if gain > _WORTH_ALL and exact == planner.Auto() else _MANY if gain > _WORTH_MORE else _FEW
+    held, (many, few) = data.subset(rows), [_left_out(model, data, rows, each).mean for each in (_MANY, _FEW)]
+    # A few stray rows can sway a squared error, and are not worth an exact fit.
+    if _error_ratio(held, many, few, 1) < 1 - _WORTH_ALL and len(data.X) <= planner.MOST_EXACT_ROWS:
+        return planner.Auto()
+    return _MANY if _error_ratio(held, many, few) < 1 - _WORTH_MORE else _FEW
 
 
 def tuned(job: Job, candidates: list[Candidate], sample: Rows) -> list[Candidate]:

@@ -206,6 +206,13 @@ class Kernel(Parametrised):
         """The amplitude, and 1/ℓ² along each column: 0 where the kernel has no lengthscale."""
         return 1.0, np.zeros(columns)
 
+    def metric(self, columns: int) -> np.ndarray:
+        """How fast the function varies along each column: amplitude / ℓ², summed over the terms."""
+        if len(terms := self.additive_terms()) > 1:
+            return np.sum([term.metric(columns) for term in terms], axis=0)
+        amplitude, sharpness = self.column_sharpness(columns)
+        return amplitude * sharpness
+
     def code_columns(self) -> set[int]:
         """The columns that it reads as the codes of categories, which have no order."""
         return {column for child in self.child_kernels() for column in child.code_columns()}

@@ -97,7 +97,7 @@ def _on_host(function: Callable, shape: tuple[int, ...], *arguments: Any) -> Arr
 
 def _coordinates(kernel: Kernel, X: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """Rows in the metric of the kernel's lengthscales, or as they are if it has none."""
-    sharpness = np.nan_to_num(kernel.column_sharpness(X.shape[1])[1])
+    sharpness = np.nan_to_num(kernel.metric(X.shape[1]))
     scales, codes = np.sqrt(sharpness / sharpness.max()) if sharpness.any() else 1 + sharpness, [*kernel.code_columns()]
     # On two circles, any two codes lie about as far apart as rows of indicators do.
     circles = [wave(X[:, codes] * turn) * scales[codes] / 2**0.5 for turn in (1.0, 2.4) for wave in (np.cos, np.sin)]

@@ -74,7 +74,7 @@ def search_in_sequence(
 
 def _metric(model: Ridge, data: Data) -> np.ndarray:
     """Each column's share in the distances between rows."""
-    shares = model.kernel.column_sharpness(data.X.shape[1])[1] * np.var(data.sample(4096).X, axis=0)
+    shares = model.kernel.metric(data.X.shape[1]) * np.var(data.sample(4096).X, axis=0)
     return shares / (shares.sum() or 1)
 
 
