@@ -116,9 +116,9 @@ class Designer:
 
     def forest_like(self, shrunk: Design, variance: float) -> Design:
         """A Laplacian kernel, whose columns count for as much as they do in a tuned `shrunk` design."""
-        joint, effects = (
-            next(k for k in shrunk.kernel.nested_kernels() if type(k) is kind) for kind in (Product, Effects)
-        )
+        parts = list(shrunk.kernel.nested_kernels())
+        joint = next(part for part in parts if isinstance(part, Product))
+        effects = next(part for part in parts if isinstance(part, Effects))
         amplitude, sharpness = joint.column_sharpness(self.X.shape[1])
         sizes = np.sqrt(amplitude * sharpness + effects.column_variances() * (1 + effects.linear))
         kernel = variance * TableLaplacian(self.categorical, sizes / sizes.sum(), 3.0)

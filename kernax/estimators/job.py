@@ -161,7 +161,8 @@ class Job:
         model = (candidate := candidate.with_fixed_bend()).model
         if not model.likelihood.core.is_conjugate:
             return candidate
-        plain, (X, y, weight) = self.on_all(candidate)
+        plain, data = self.on_all(candidate)
+        X, y, weight = map(np.asarray, data)
         plain = replace(plain, solver=solver or planner.affordable(model.kernel, *X.shape))
         start = candidate._replace(model=plain, priors={"lam": candidate.priors["lam"]})
         try:

@@ -32,7 +32,7 @@ _JUDGED_ROWS, _CENTERS, _CENTERS_ROWS = 3000, 1024, 40_000
 def _left_out(model: Ridge, data: Data, rows: np.ndarray, solver: Vecchia) -> LeftOut:
     """f at some rows, each from its nearest others."""
     problem = replace(model, solver=solver).plan(data, "fit")[1]
-    (mean, variance), (_, y, weight) = solver.left_out(problem, rows), problem.data.subset(rows)
+    mean, variance, _, y, weight = map(np.asarray, (*solver.left_out(problem, rows), *problem.data.subset(rows)))
     return LeftOut(mean, variance, mean + (y - mean) * (variance / (variance + model.lam / weight))[:, None])
 
 
@@ -43,7 +43,7 @@ def _judged(data: Data, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _error_ratio(held: Data, first: np.ndarray, second: np.ndarray, power: int = 2) -> float:
     errors = np.column_stack([np.linalg.norm(mean - held.y, axis=1) for mean in (first, second)])
-    sums = tempered(errors, held.weight) @ errors**power
+    sums = tempered(errors, np.asarray(held.weight)) @ errors**power
     return float((sums[0] / sums[1]) ** (1 / power))
 
 

@@ -33,5 +33,6 @@ def lengthscales(kernel: Kernel, source: np.ndarray, unit: np.ndarray, columns: 
     sharpness = kernel.column_sharpness(len(source))[1]
     result = np.full(columns, np.inf)
     result[source] = np.nan
-    np.fmin.at(result, source, unit / np.sqrt(np.where(sharpness > 0, sharpness, np.nan)))
+    lengths = unit / np.where(sharpness > 0, sharpness, np.nan) ** 0.5
+    np.fmin.at(result, source, lengths)
     return result

@@ -279,7 +279,9 @@ class Periodic(Kernel):
         def turns(matrix: Array, v: Array, mirrored: bool) -> Array:
             """The sums for φ = (a − b) sin(a − b)."""
             (sin, cos), other = np.hsplit(circles[mirrored], 2), circles[not mirrored] * v[:, None]
-            sums = np.hsplit(dot(matrix, np.hstack([other, other * np.tile(angles[not mirrored], 2)])), 4)
+            turned = other * np.tile(angles[not mirrored], 2)
+            products = dot(matrix, np.hstack([other, turned]))
+            sums = np.hsplit(products, 4)
             return angles[mirrored] * (sin * sums[1] - cos * sums[0]) - (sin * sums[3] - cos * sums[2])
 
         sums = chained(squared_chords, scale**-3, scale), chained(turns, scale**-2 / self.period, self.period)

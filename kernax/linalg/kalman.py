@@ -15,7 +15,7 @@ each operation to a pool of threads, which takes five times as long.
 import functools
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
@@ -57,7 +57,7 @@ class Filtered(NamedTuple):
 
     news: Array
     precision: Array
-    states: Array | None
+    states: Any
 
 
 class Smoothed(NamedTuple):
@@ -68,7 +68,7 @@ class Smoothed(NamedTuple):
 
     news: Array
     diagonal: Array
-    states: Array | None
+    states: Any
 
 
 def contract(vector: Array, matrix: Array) -> Array:
@@ -100,11 +100,14 @@ def bands(span: Array, followers: tuple[int, ...], size: int) -> list[Array]:
 
 def _times(diagonals: list[Array], array: Array, axis: int, backward: bool) -> Array:
     """T, or else Tᵀ, along one axis of an array with which its diagonals broadcast."""
-    total, after = diagonals[0] * array, (slice(None),) * (-axis - 1)
+    total: Any = diagonals[0] * array
+    after = (slice(None),) * (-axis - 1)
     for order, band in enumerate(diagonals[1:], 1):
         if not transforming():
-            early, late = ((..., part, *after) for part in (slice(-order), slice(order, None)))
-            total[late if backward else early] += band[early] * array[early if backward else late]
+            early: Any = (..., slice(-order), *after)
+            late: Any = (..., slice(order, None), *after)
+            source, target = (early, late) if backward else (late, early)
+            total[target] += band[early] * array[source]
             continue
         widths = [(0, 0, 0)] * array.ndim
         widths[axis] = (order, -order, 0) if backward else (-order, order, 0)
@@ -167,7 +170,6 @@ def backward(
 
 def with_rows(links: Links, smoothed: Smoothed) -> Array:
     """At each row, the backward state that includes it."""
-    assert smoothed.states is not None
     return _with_row(_widened(links.late, smoothed.news.shape[1]), smoothed.states, *smoothed[:2])
 
 
@@ -238,11 +240,16 @@ def cotangents(
     d_late = logdet * contract(smoothed.diagonal * links.late + pull, explained) + contract(weighted, past)
     d_early = contract(weighted, vectors) - inner(weighted, alpha) * links.late - logdet * pull
     # ∂T/∂span is T times −1 on the diagonal, and 1 beside it.
-    chain = [np.ones((1, size, 1), logdet.dtype), -(np.array(followers)[None, :, None] > 0).astype(logdet.dtype)]
-    d_span = sum(
+    chain: list[Array] = [
+        np.ones((1, size, 1), logdet.dtype),
+        -(np.array(followers)[None, :, None] > 0).astype(logdet.dtype),
+    ]
+    pairs = (xp.full(size, logdet), after[:, :, :size], explained), (squares, vectors, past)
+    by_matrix, by_vectors = (
         contract(gains[:, None], left * _times(chain[: max(followers) + 1], right, -2, False))
-        for gains, left, right in ((xp.full(size, logdet), after[:, :, :size], explained), (squares, vectors, past))
+        for gains, left, right in pairs
     )
+    d_span = by_matrix + by_vectors
     return Links(own * links.early - 2 * d_late, own * links.late - 2 * d_early, 2 * d_span), own, 2 * weighted
 
 

@@ -75,6 +75,7 @@ class Around:
 
 def _distinct(rows: np.ndarray, count: int) -> np.ndarray:
     """The first `count` different entries of each row."""
-    order, repeats = np.argsort(rows, axis=1, kind="stable"), np.empty(rows.shape, bool)
-    np.put_along_axis(repeats, order, np.diff(np.take_along_axis(rows, order, 1), prepend=-1) == 0, 1)
-    return np.take_along_axis(rows, np.argsort(repeats, axis=1, kind="stable")[:, :count], 1)
+    order, each = rows.argsort(axis=1, kind="stable"), np.arange(len(rows))[:, None]
+    repeats = np.empty(rows.shape, bool)
+    repeats[each, order] = np.diff(rows[each, order], prepend=-1) == 0
+    return rows[each, repeats.argsort(axis=1, kind="stable")[:, :count]]

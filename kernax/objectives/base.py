@@ -85,6 +85,9 @@ class Loss(Module):
     def of(cls, model: Ridge, data: Data, *fields: Any) -> Self:
         """The loss on these observed rows, by the model's solver: a direct one if it has the choice."""
         plan, problem = model.plan(data, cls.job)
+        if plan[0].is_sequential and not model.solver.is_sequential and not cls.has_innovations(model):
+            # Such a loss would wait for JAX to compile its gradient, as cross-validation does.
+            plan = model.plan(data, "held_out")[0]
         solver = min(plan, key=lambda solver: solver.iterates)
         # Derivatives need more than a fit, and under another likelihood they hold B⁻¹ whole.
         solver.require_room(problem, "evidence" if model.likelihood.is_plain else "held_out")
@@ -92,6 +95,14 @@ class Loss(Module):
         code = None if transforming() else model.likelihood.snapshot(data.X.shape[1])
         problem = solver.lay_out(replace(problem, data=data), cls.job)
         return cls(solver, problem, *fields, is_plain=model.likelihood.is_plain, code=code)
+
+    @classmethod
+    def has_innovations(cls, model: Ridge) -> bool:
+        """Whether a sequential solver's innovations give its derivatives.
+
+        Under Laplace's approximation the mode moves with the parameters, and is not found to enough digits.
+        """
+        return cls.job == "evidence" and model.likelihood.has_noise
 
     @property
     def has_sure_curvature(self) -> bool:

@@ -119,6 +119,10 @@ class SequentialSolver(Solver):
     def innovations(self, problem: Problem) -> tuple[Chain, Innovations]:
         """One pass over the rows."""
 
+    def reach(self, rows: int) -> int:
+        """The kernel values that the joint covariance of new points holds for each, after a fit to so many rows."""
+        return rows
+
     def sampled(self, problem: Problem, count: int) -> Problem | None:
         """A problem whose innovations are about `count` of this one's, if some can be had without the rest."""
         return None
@@ -130,11 +134,11 @@ class SequentialSolver(Solver):
     def fit(self, problem: Problem) -> Solution:
         (chain, fitted), (X, y, weight) = self.detrended(problem), problem.data
         report = Report(type(self).__name__, fitted.ok, fitted.rounding, xp.count_nonzero(weight))
-        solution = nan_unless(fitted.ok, (fitted.beta, fitted.inverse_gram, fitted.evidence().quadratic))
+        beta, inverse_gram, quadratic = nan_unless(fitted.ok, (*fitted[:2], fitted.evidence().quadratic))
         # A fit must not share arrays with its caller.
         data = problem.data if transforming() else Data(X.copy(), y.copy(), weight.copy())
-        given = self, problem.kernel, problem.lam, problem.trend, data
-        return Solution(SequentialPosterior(*given, *solution, problem.dtype.name, chain.smoothed()), None, report)
+        given = self, problem.kernel, problem.lam, problem.trend, data, beta, inverse_gram, quadratic
+        return Solution(SequentialPosterior(*given, problem.dtype.name, chain.smoothed()), None, report)
 
     def evidence(self, problem: Problem) -> Evidence:
         return Evidence(*(term.astype(problem.dtype) for term in self.detrended(problem)[1].evidence()))
@@ -216,7 +220,7 @@ class SequentialPosterior(Posterior):
 
     @property
     def size(self) -> int:
-        return len(self.X)
+        return self.solver.reach(len(self.X))
 
     @property
     def is_complete(self) -> bool:

@@ -84,8 +84,9 @@ def _lanes_last(array: Array) -> Array:
 
 def _filter(process: Process, state: Array, lanes: Lanes) -> tuple[Array, tuple]:
     links, followers, rows = lanes.in_lockstep(process)
+    passages: tuple | None = None
     if len(lanes.x) == 1:
-        starts, passages = state[None], None
+        starts = state[None]
         end, (news, precision, _) = kalman.forward(links, followers, rows, state[..., None])
         state = end[..., 0]
     else:

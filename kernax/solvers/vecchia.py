@@ -101,7 +101,9 @@ def _coordinates(kernel: Kernel, X: np.ndarray, origin: np.ndarray) -> np.ndarra
     scales, codes = np.sqrt(sharpness / sharpness.max()) if sharpness.any() else 1 + sharpness, [*kernel.code_columns()]
     # On two circles, any two codes lie about as far apart as rows of indicators do.
     circles = [wave(X[:, codes] * turn) * scales[codes] / 2**0.5 for turn in (1.0, 2.4) for wave in (np.cos, np.sin)]
-    return np.nan_to_num(np.hstack([np.delete((np.asarray(X, float) - origin) * scales, codes, axis=1), *circles]))
+    numbers = np.delete((X.astype(float) - origin) * scales, codes, axis=1)
+    points = np.hstack([numbers, *circles])
+    return np.nan_to_num(points)
 
 
 def _shuffled(weight: np.ndarray) -> np.ndarray:
@@ -187,7 +189,9 @@ class Neighbourhoods(Chain):
         # A⁻¹ = (I − B)ᵀ diag(precision) (I − B), where each row of B holds its coefficients.
         def spread(weights: Array) -> Array:
             places = xp.maximum(self.near, 0).ravel()
-            return xp.bincount(places, weights.ravel(), **{"length" if transforming() else "minlength": len(weights)})
+            if transforming():
+                return jax.ops.segment_sum(weights.ravel(), places, len(weights))
+            return np.bincount(places, weights.ravel(), len(weights))
 
         coefficients, precision, solved = self.coefficients, self.precision, []
         for column in xp.asarray(self.targets).T:
@@ -257,6 +261,9 @@ class Vecchia(SequentialSolver):
     def remedy(self) -> str:
         return "Use fewer neighbours, or solver=Nystrom(centers), whose memory does not grow with the rows."
 
+    def reach(self, rows: int) -> int:
+        return min(2 * self.neighbours, rows) ** 2
+
     def on_subset(self, rows: int) -> Solver:
         return Cholesky()
 
@@ -273,9 +280,10 @@ class Vecchia(SequentialSolver):
         (X, y, weight), count = problem.data.padded(len(problem.data.X), False), 2 * self.neighbours + 1
         level = np.average(y, axis=0, weights=weight)
         chain = Neighbourhoods(_Rows(problem.kernel, problem.lam, X, weight), y - level, rows, count, self.mesh)
-        near = chain.around(X[rows])
+        near: Any = chain.around(X[rows])
         # The row itself goes, or else the furthest, so that the program is that of predictions.
-        near = np.take_along_axis(near, np.argsort(near == rows[:, None], axis=1, kind="stable")[:, :-1], 1)
+        kept = (near == rows[:, None]).argsort(axis=1, kind="stable")[:, :-1]
+        near = np.take_along_axis(near, kept, 1)
         predicted, _, variance, _ = chain.regression(X[rows], near)
         return level + predicted, np.maximum(variance, 0)
 

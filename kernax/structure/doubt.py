@@ -34,7 +34,8 @@ class Doubt(NamedTuple):
         """f's variance (m, t) at the rows X, with the doubt."""
         x = X[:, [self.column]]
         distance = np.maximum(np.maximum(self.low - x, x - self.high), 0)
-        return variance * np.interp(distance, self.distances, self.factors) + self.drift * distance
+        factor = np.interp(distance, self.distances, self.factors)
+        return variance * factor + self.drift * distance
 
 
 def ahead(axis: Axis) -> np.ndarray:

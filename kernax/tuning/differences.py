@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kernax.arrays import dot
+from kernax.arrays import Array, dot
 from kernax.model import Ridge
 from kernax.objectives.base import Loss
 from kernax.objectives.likelihood import LikelihoodLoss
@@ -22,23 +22,18 @@ _STEP, _PERIOD_STEP = 1e-5, 1e-8
 _FEW_PARAMETERS, _SAMPLED_ROWS = 5, 2048
 
 
-def takes_differences(loss: Loss, model: Ridge) -> bool:
-    """Laplace's approximation is left out: its mode moves with the parameters, and is not found to enough digits."""
-    return loss.solver.is_sequential and loss.job == "evidence" and model.likelihood.has_noise
-
-
 def sample_for_curvature(loss: Loss, space: Space) -> tuple[Loss, float] | None:
     """The loss on a few rows and how many times more there are, if so many passes would outlast JAX's gradient."""
     rows = np.count_nonzero(loss.problem.data.weight)
     if len(space.lower) <= _FEW_PARAMETERS or rows < 4 * _SAMPLED_ROWS or not space.template.likelihood.is_plain:
         return None
     sampled = cast(SequentialSolver, loss.solver).sampled(loss.problem, _SAMPLED_ROWS)
-    return sampled and (replace(loss, problem=sampled), rows / len(sampled.layout.rows))
+    return None if sampled is None else (replace(loss, problem=sampled), int(rows) / len(sampled.layout.rows))
 
 
 def expand_by_differences(
     loss: LikelihoodLoss, space: Space, at: Callable[[np.ndarray], Ridge], vector: np.ndarray
-) -> tuple[float, np.ndarray, np.ndarray, Any]:
+) -> tuple[float, Array, Array, Any]:
     """The loss, its gradient, Fisher's information, and the likelihood's state.
 
     With Jacobians Z of the standardised errors and V of their log variances, the information is ZᵀZ + ¼ VᵀV.
@@ -58,7 +53,7 @@ def expand_by_differences(
         # Less the second-order part of the squares, which would bias a sharp optimum.
         gradient[index] = (moved.value - base.value - change @ change / 2) / step
         Z[index], V[index] = change / step, (moved.logs - base.logs).ravel() / step
-        if moved.remainder is not None and not Z[index].any():
+        if moved.remainder is not None and base.remainder is not None and not Z[index].any():
             from_rest[index] = np.sum(((moved.remainder - base.remainder) / step) ** 2)
     outputs = base.errors.size / base.logs.size
     curvature = dot(Z, Z.T).astype(float) + dot(V, V.T) * (outputs / 4) + np.diag(from_rest)

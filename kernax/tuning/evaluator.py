@@ -19,7 +19,7 @@ from kernax.precision import to_numpy
 from kernax.solvers.cholesky import least_pivot
 from kernax.solvers.problem import least_noise
 from kernax.solvers.weights import HEAVY_RATIO, light_weight
-from kernax.tuning.differences import expand_by_differences, sample_for_curvature, takes_differences
+from kernax.tuning.differences import expand_by_differences, sample_for_curvature
 from kernax.tuning.space import Space
 
 # A floor below this share of λ does not count in the derivatives.
@@ -105,7 +105,7 @@ class Evaluator:
         self._expanded: tuple | None = None
         self._as_given, self._floor_as_given = loss, _floor(space, loss, least_floor)
         leaves = expanded_parameters(space.template)
-        self._differs = takes_differences(loss, space.template)
+        self._differs = loss.solver.is_sequential and loss.has_innovations(space.template)
         self._sample = sample_for_curvature(loss, space) if self._differs and curved else None
         self.curved = curved and (loss.expands or self._differs)
         self.curved &= {slot.path for slot in space.slots} <= {leaf.path for leaf in leaves}
@@ -178,10 +178,12 @@ class Evaluator:
             model, (loss, gradient, _) = self._differentiate(vector)
             curvature = expand_by_differences(cast(LikelihoodLoss, self._sample[0]), self.space, at, vector)[2]
             return model, (loss, gradient, self._sample[1] * curvature)
-        *found, state = expand_by_differences(cast(LikelihoodLoss, self.loss), self.space, at, vector)
-        if state is not None and np.isfinite(found[0]):
+        value, gradient, curvature, state = expand_by_differences(
+            cast(LikelihoodLoss, self.loss), self.space, at, vector
+        )
+        if state is not None and np.isfinite(value):
             self.loss = self.loss.started(state)
-        return at(vector), tuple(found)
+        return at(vector), (value, gradient, curvature)
 
     def _expand(self, vector: np.ndarray) -> tuple[Ridge, tuple]:
         model, row = model_at(self.space, self._as_given, self._floor_as_given, vector)

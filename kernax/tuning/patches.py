@@ -38,7 +38,8 @@ def nearest_first(X: Array, row: int, columns: np.ndarray, count: int | None = N
     centre = np.asarray(X[row, columns], float)
     spread = np.std(X[:: -(-len(X) // _CHUNK_ROWS), columns] - centre, axis=0)
     chunks = (X[start : start + _CHUNK_ROWS, columns] - centre for start in range(0, len(X), _CHUNK_ROWS))
-    distances = np.concatenate([np.einsum("ij,ij,j->i", c, c, np.where(spread > 0, spread, 1) ** -2) for c in chunks])
+    weights = np.where(spread > 0, spread, 1) ** -2
+    distances = np.concatenate([np.einsum("ij,ij,j->i", chunk, chunk, weights) for chunk in chunks])
     if count is None or count >= len(X):
         return np.argsort(distances)
     near = np.argpartition(distances, count)[:count]

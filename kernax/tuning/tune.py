@@ -13,6 +13,7 @@ from kernax.device import TooLargeError
 from kernax.model import Ridge
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.custom import Custom
+from kernax.objectives.likelihood import LikelihoodLoss
 from kernax.parameters import replace
 from kernax.precision import entry_point, to_numpy
 from kernax.progress import show_progress
@@ -45,7 +46,8 @@ def _is_sequential(model: Ridge, objective: Objective, data: Data) -> bool:
     if model.solver.is_sequential or data.X.shape[1] > 1 or len(data.X) <= _SEQUENCE_ROWS:
         return model.solver.is_sequential
     with contextlib.suppress(TooLargeError):
-        return model.plan(data, "evidence" if objective.is_likelihood else "held_out")[0][0].is_sequential
+        is_quick = objective.is_likelihood and LikelihoodLoss.has_innovations(model)
+        return model.plan(data, "evidence" if is_quick else "held_out")[0][0].is_sequential
     return False
 
 

@@ -198,6 +198,18 @@ def test_what_has_no_states_is_named(kernel, X, message):
         kx.Ridge(kernel, solver=kx.StateSpace()).fit(X, Z)
 
 
+def test_auto_keeps_a_short_series_dense_for_losses_that_jax_would_have_to_compile():
+    x, y, _ = series(1500)
+
+    def solver(objective, likelihood):
+        ridge = kx.Ridge(kx.Matern(nu=0.5), likelihood=likelihood)
+        with jax.enable_x64(True):
+            return objective.bind(*ridge.observing(x, y[:, 1].round(), None)).solver
+
+    assert solver(kx.MarginalLikelihood(), kx.Gaussian()) == kx.StateSpace()
+    assert solver(kx.MarginalLikelihood(), kx.Poisson()) == solver(kx.Holdout(Z, Z), kx.Gaussian()) == kx.Cholesky()
+
+
 def test_too_few_harmonics_under_jit_give_nan(x64):
     loss = jax.jit(lambda size: kx.MarginalLikelihood()(model(kx.StateSpace(), kernel=kx.Periodic(size)), Z, Z**2))
     assert np.isfinite(loss(1.0)) and np.isnan(loss(0.1))
