@@ -31,7 +31,10 @@ from kernax.solvers.problem import Problem
 _MOST_NEIGHBOURS = 2048
 
 # The entries of the small matrices that are worked on together, on a CPU and on a card, and such batches to a call.
-_BATCH_ENTRIES, _CARD_ENTRIES, _BATCHES = 1 << 17, 1 << 24, 16
+_BATCH_ENTRIES, _CARD_ENTRIES, _BATCHES = 1 << 17, 1 << 22, 16
+
+# A batch for a handful of rows.
+_FEW_ROWS = 64
 
 
 class Layout(NamedTuple):
@@ -165,7 +168,10 @@ class Neighbourhoods(Chain):
         size, devices = _batch_rows(near.shape[1]), device_count(self.mesh)
         each = -(-len(Z) // devices)
         # Few sizes of block mean few programs.
-        each = size * (_BATCHES if each > _BATCHES * size else 1) if each > size or not transforming() else each
+        if each > size:
+            each = size * (_BATCHES if each > _BATCHES * size else 1)
+        elif not transforming():
+            each = min(size, _FEW_ROWS) if each <= _FEW_ROWS else size
         shared, size = (self.rows.kernel, part or self.rows.kernel, self.rows.lam), each * devices
 
         def block(_: None, points: tuple[Array, Array]) -> tuple[None, tuple]:
