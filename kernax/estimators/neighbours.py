@@ -13,7 +13,8 @@ from kernax.solvers import Nystrom, Solver, SolverError, Vecchia, planner
 from kernax.solvers.rows import Data
 from kernax.tuning.local import LeftOut
 
-_MOST_TUNED_EXACTLY = 8192
+# Past the second, passes over every row would take longer than a subset and centres do.
+_MOST_TUNED_EXACTLY, _MOST_ROWS = 8192, 131_072
 
 # Tuning goes on until a step would gain a thousandth of a nat for each row.
 _TOL = 4.0
@@ -49,7 +50,7 @@ def _error_ratio(held: Data, first: np.ndarray, second: np.ndarray, power: int =
 
 def is_local(job: Job, candidate: Candidate) -> bool:
     """Whether the table is too large to tune exactly, and neighbours predict its rows better than centres do."""
-    if len(job.rows.X) <= _MOST_TUNED_EXACTLY or job.rows.groups is not None:
+    if not _MOST_TUNED_EXACTLY < len(job.rows.X) <= _MOST_ROWS or job.rows.groups is not None:
         return False
     if not candidate.model.likelihood.core.is_conjugate:
         return False
