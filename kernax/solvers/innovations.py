@@ -21,7 +21,6 @@ from kernax.solvers.base import (
     HeldOut,
     Posterior,
     Report,
-    Smoother,
     Solution,
     Solver,
     nan_unless,
@@ -182,9 +181,6 @@ class SequentialSolver(Solver):
 
     def _residuals(self, problem: Problem, alpha: Array) -> Array:
         return problem.lam * alpha / xp.where(problem.data.weight > 0, problem.data.weight, 1)[:, None]
-
-    def smoother(self, problem: Problem) -> Smoother:
-        return lambda y: self.fitted(replace(problem, data=problem.data._replace(y=y)))
 
     def influence(self, problem: Problem) -> tuple[Array, Array]:
         alpha, diagonal, _ = self._solved(problem)

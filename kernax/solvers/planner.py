@@ -88,8 +88,9 @@ def _resolves(solver: Solver, problem: Problem) -> bool:
 
 def affordable(kernel: Kernel, rows: int, columns: int, fits: int = 1) -> Solver:
     """The solver for a caller that accepts an approximation where so many exact `fits` would take too long."""
-    has_states = columns == 1 and StateSpace().states(kernel) <= _MOST_STATES
-    if fits * rows**2 <= MOST_EXACT_ROWS**2 or kernel.feature_count(columns) <= _MOST_CENTERS or has_states:
+    if fits * rows**2 <= MOST_EXACT_ROWS**2 or kernel.feature_count(columns) <= _MOST_CENTERS:
+        return Auto()
+    if columns == 1 and StateSpace().states(kernel) <= _MOST_STATES:
         return Auto()
     return Nystrom(int(np.clip(np.sqrt(_NYSTROM_WORK / rows / fits) // 512 * 512, _FEWEST_CENTERS, _MOST_CENTERS)))
 

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.arrays import Array, dot, scan, transforming, xp
+from kernax.arrays import Array, dot, safe_sqrt, scan, transforming, xp
 from kernax.engine import engine
 from kernax.kernels import Kernel
 from kernax.kernels.modes import Harmonics
@@ -167,7 +167,7 @@ class Series(Chain):
         """`scan` over blocks of arrays that have the lanes first."""
         blocks = jax.tree.map(lambda array: split_rows(array, self.width), arrays)
         state, found = scan(lambda *arguments: self.run(function, *arguments), state, blocks, reverse)
-        return state, jax.tree.map(lambda array: array.reshape(array.shape[0] * self.width, *array.shape[2:]), found)
+        return state, jax.tree.map(_flat, found)
 
     def _blank(self) -> Array:
         return xp.zeros((self.states, self.states + self.lanes.targets.shape[-1]), self.lanes.x.dtype)
@@ -232,7 +232,7 @@ class Series(Chain):
         cross = kernel.block(Z, x.reshape(-1, 1), x.dtype).T.reshape(*x.shape, -1)
         targets = xp.concatenate([cross, targets], axis=2) if with_targets else cross
         errors, precision, _ = replace(self, lanes=self.lanes._replace(targets=targets), compiled=False).filtered()[1]
-        return errors * xp.where(precision > 0, xp.sqrt(xp.where(precision > 0, precision, 1)), 0)[:, None]
+        return errors * safe_sqrt(precision)[:, None]
 
     def _regress_part(self, part: Kernel, Z: Array) -> tuple[Array, Array]:
         size = int(np.clip(_DENSE_VALUES // self.rows, 1, len(Z)))

@@ -88,12 +88,12 @@ def _on_block(mesh: Mesh | None, shared: tuple, block: tuple) -> tuple:
 
 def _on_host(function: Callable, shape: tuple[int, ...], *arguments: Any) -> Array:
     """Row numbers from a function of concrete arrays, which a traced program calls as it runs."""
-    if all(concrete(leaf) is not None for leaf in jax.tree.leaves(arguments)):
-        return function(*jax.tree.map(np.asarray, arguments))
 
     def call(*arguments: Any) -> np.ndarray:
         return function(*jax.tree.map(np.asarray, arguments))
 
+    if all(concrete(leaf) is not None for leaf in jax.tree.leaves(arguments)):
+        return call(*arguments)
     result = jax.ShapeDtypeStruct(shape, np.int32)
     return jax.pure_callback(call, result, *stop_gradient(arguments), vmap_method="sequential")
 
