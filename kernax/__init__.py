@@ -4,6 +4,7 @@ from kernax.device import TooLargeError as TooLargeError
 from kernax.kernels import RBF as RBF
 from kernax.kernels import Changepoint as Changepoint
 from kernax.kernels import Constant as Constant
+from kernax.kernels import Correlated as Correlated
 from kernax.kernels import Kernel as Kernel
 from kernax.kernels import Laplacian as Laplacian
 from kernax.kernels import Linear as Linear

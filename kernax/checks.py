@@ -16,8 +16,8 @@ _SCAN_ENTRIES = 1 << 20
 _FAITHFUL = 1e-3
 
 
-def as_numbers(value: Any, name: str) -> Array:
-    """A finite, real array. Its dtype is left alone, so that a large input is not copied."""
+def as_numbers(value: Any, name: str, blanks: bool = False) -> Array:
+    """A real array, finite but for any `blanks`. Its dtype is left alone, so that a large input is not copied."""
     if hasattr(value, "tocsr"):
         raise ValueError(f"{name} is sparse; pass {name}.toarray(), or use kernax.estimators.KernelRidge.")
     require_no_times(value, name)
@@ -38,7 +38,7 @@ def as_numbers(value: Any, name: str) -> Array:
         return _whole(value, name)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}. kernax.estimators encodes other columns.")
-    _require_finite(np.atleast_1d(array), name)
+    _require_finite(np.atleast_1d(np.where(np.isnan(array), 0, array) if blanks else array), name)
     return array
 
 
@@ -166,9 +166,11 @@ def require_same_index(X: Any, **others: Any) -> None:
             )
 
 
-def as_targets(y: Any, rows: int, name: str = "y", inputs: str = "X") -> Array:
+def as_targets(y: Any, rows: int, name: str = "y", inputs: str = "X", blanks: bool = False) -> Array:
     """Targets as (n,) or (n, t), as given."""
-    y = as_numbers(y, name)
+    if y is None:
+        raise ValueError(f"{name} is needed, unless there are gradients.")
+    y = as_numbers(y, name, blanks)
     if y.ndim not in (1, 2) or 0 in y.shape[1:]:
         raise ValueError(f"{name} must have shape (rows,) or (rows, outputs), got {y.shape}.")
     if len(y) != rows:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, transforming
+from kernax.arrays import Array, concrete, transforming
 from kernax.device import host_device, on_cpu
 from kernax.precision import broadcasting
 from kernax.threads import one_thread
@@ -81,6 +81,33 @@ def nearby(compiled: Callable) -> Callable:
             return compiled(*arguments)
 
     return call
+
+
+def call_on_host(function: Callable[..., np.ndarray], result: jax.ShapeDtypeStruct, *arguments: Any) -> Array:
+    """A function of NumPy arrays, which a traced program calls as it runs. It has no derivative.
+
+    The thread that calls it may have JAX's x64 flag off, which would round what passes either way. So bits pass.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    if all(concrete(leaf) is not None for leaf in leaves):
+        with jax.ensure_compile_time_eval():
+            return function(*jax.tree.map(np.asarray, arguments))
+    leaves = list(map(jnp.asarray, leaves))
+    kinds = [(leaf.dtype, leaf.shape) for leaf in leaves]
+
+    def call(*passed: Any) -> np.ndarray:
+        given = (
+            np.asarray(a).ravel().view(dtype).reshape(shape) for a, (dtype, shape) in zip(passed, kinds, strict=True)
+        )
+        found = np.ascontiguousarray(function(*jax.tree.unflatten(structure, given)), result.dtype)
+        return found.view(bits.dtype).reshape(bits.shape)
+
+    def as_bits(array: Array) -> Array:
+        return jax.lax.bitcast_convert_type(array, np.uint32) if array.dtype.itemsize == 8 else array
+
+    bits = jax.eval_shape(as_bits, result)
+    passed = jax.pure_callback(call, bits, *map(as_bits, leaves), vmap_method="sequential")
+    return jax.lax.bitcast_convert_type(passed, result.dtype)
 
 
 def resident[T](tree: T) -> T:

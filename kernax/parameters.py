@@ -61,7 +61,11 @@ def _parameter(default: Any, domain: str, role: Role, column_axis: int) -> Any:
     if role not in (roles := ("position", None) if domain == "real" else ("amplitude", "period", None)):
         raise ValueError(f"role must be {', '.join(map(repr, roles[:-1]))} or None, got {role!r}.")
     metadata = {"domain": domain, "role": role, "column_axis": column_axis}
-    return eqx.field(default=default, converter=_as_parameter, metadata=metadata)
+    return eqx.field(default=default, converter=_if_given if default is None else _as_parameter, metadata=metadata)
+
+
+def _if_given(value: Any) -> Array | None:
+    return None if value is None else _as_parameter(value)
 
 
 def _as_parameter(value: Any) -> Array:
@@ -121,17 +125,20 @@ class Parameter(NamedTuple):
 
 
 def parameters(tree: Any) -> list[Parameter]:
-    """Every leaf of `tree` in pytree order, with a path such as `kernel.terms.0.lengthscale`."""
+    """Every leaf of `tree` in pytree order, with a path such as `kernel.terms.0.lengthscale`.
+
+    A field that only holds a part of the user's model has that part's "path" in its metadata.
+    """
 
     def walk(node: Any, prefix: str) -> Iterator[Parameter]:
         fields = {f.name: f.metadata for f in dataclasses.fields(node)} if dataclasses.is_dataclass(node) else {}
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
-            name = jax.tree_util.keystr(keys, simple=True)
+            field: Mapping = fields.get(name := jax.tree_util.keystr(keys, simple=True), {})
+            path = field.get("path", prefix + name)
             if jax.tree_util.all_leaves([child]):
-                field: Mapping = fields.get(name, {})
-                yield Parameter(prefix + name, child, field.get("domain"), field.get("role"))
+                yield Parameter(path, child, field.get("domain"), field.get("role"))
             else:
-                yield from walk(child, f"{prefix}{name}.")
+                yield from walk(child, f"{path}.")
 
     return list(walk(tree, ""))
 

@@ -3,6 +3,7 @@
 from kernax.kernels.algebra import Constant, Power, Product, Sum
 from kernax.kernels.base import Kernel
 from kernax.kernels.compiled import Compiled
+from kernax.kernels.correlated import Correlated
 from kernax.kernels.dot_product import Linear, Polynomial
 from kernax.kernels.input_maps import After, OnColumns
 from kernax.kernels.pinned import PinnedAfter, PinnedOwn
@@ -17,6 +18,7 @@ __all__ = [
     "Changepoint",
     "Compiled",
     "Constant",
+    "Correlated",
     "Cycle",
     "Growth",
     "Kernel",

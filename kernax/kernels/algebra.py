@@ -15,6 +15,7 @@ from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
 from kernax.kernels.lags import Lags, summed
 from kernax.kernels.modes import Harmonics, Mode, product
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, nonnegative, replace, show
 
@@ -157,6 +158,9 @@ class Sum(Kernel):
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return [mode for term in self.terms for mode in harmonics.of(term, x)]
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return [waves for term in self.terms for waves in frequencies.of(term, X, anchors)]
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         share = guess.variance / len(self.terms)
         starts = [term.start(guess._replace(variance=share * guess.factor(0.01, 3))) for term in self.terms]
@@ -217,6 +221,9 @@ class Product(Kernel):
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return product(harmonics.of(factor, x) for factor in self.factors)
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return frequencies.product(self.factors, X, anchors)
+
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # Constants go last, to make up whatever size the other factors leave.
         factors, size = list(self.factors), 1.0
@@ -266,6 +273,9 @@ class Power(Kernel):
 
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return product([harmonics.of(self.kernel, x)] * self.exponent)
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return frequencies.product([self.kernel] * self.exponent, X, anchors)
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         kernel, size = self.kernel.start(guess._replace(variance=guess.variance ** (1 / self.exponent)))

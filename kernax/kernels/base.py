@@ -19,6 +19,7 @@ from kernax.engine import on_host
 from kernax.kernels import matrices
 from kernax.kernels.guess import Guess
 from kernax.kernels.modes import Harmonics, Mode, NoModesError
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.linalg.slopes import Tile
 from kernax.parameters import DECLARED, Parametrised, parameters, replace, show
 from kernax.precision import broadcasting, full_precision
@@ -56,6 +57,9 @@ class Kernel(Parametrised):
 
     # Whether it depends on x − z alone, provided that its parts do.
     keeps_stationarity: ClassVar[bool] = False
+
+    # Whether its functions have slopes, provided that those of its parts do.
+    smooth: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         level, depth, parts = self.child_kernels(), 1, 1
@@ -110,6 +114,10 @@ class Kernel(Parametrised):
             raise NoModesError(f"{self} has no state-space form.")
         features, variances = self.features(x[:, None])
         return [Mode(features.T, (features * variances).T)]
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        """Terms that add up to it at the rows X, for drawing functions. `frequencies.of` gives those of its parts."""
+        raise NotImplementedError
 
     def linearised(self, X: Array, Z: Array, dtype: DTypeLike) -> Tile:
         """`block` with its slopes, for a kernel with a `closed_form`."""

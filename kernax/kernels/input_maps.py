@@ -14,6 +14,7 @@ from kernax.kernels.algebra import Power, Product, Sum, bracketed
 from kernax.kernels.base import Features, Kernel
 from kernax.kernels.guess import Guess
 from kernax.kernels.modes import Harmonics, Mode
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.linalg.slopes import Tile
 from kernax.parameters import replace
 from kernax.precision import full_precision, widest
@@ -39,6 +40,9 @@ class Mapped(Kernel):
     def features(self, X: Array) -> Features:
         return self.kernel.features(self.transform(X))
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return frequencies.of(self.kernel, self.transform(X), self.transform(anchors))
+
     def has_amplitude(self, X: Array | None = None) -> bool:
         return self.kernel.has_amplitude(X if X is None or self.kernel.is_closed() else np.asarray(self.transform(X)))
 
@@ -59,6 +63,8 @@ class OnColumns(Mapped):
     names: tuple[str, ...] | None = eqx.field(static=True)
 
     closed_form: ClassVar[bool] = True
+
+    waves = Mapped.waves
 
     def __init__(self, kernel: Kernel, columns: Any):
         chosen = np.atleast_1d(columns)
@@ -161,6 +167,8 @@ class After(Mapped):
     kernel: Kernel
     fn: Any
     rest: tuple[tuple, Any] = eqx.field(static=True)
+
+    waves = Mapped.waves
 
     def __init__(self, kernel: Kernel, fn: Callable[[Array], Array]):
         if not callable(fn):

@@ -93,7 +93,7 @@ class Harmonics:
         """For a kernel of k(x, x) = 1, whose `shape` is a function of the cosine of the angle between two points."""
         index = len(self.counts)
         self.counts.append(count := self.given[index] if index < len(self.given) else self._count(kernel))
-        variances = _cosine_series(kernel.shape(np.cos(_angles(count)).astype(x.dtype), xp), count, dot)
+        variances = variances_of_harmonics(kernel, count, x.dtype)
         dropped = 1 - variances.sum()
         variances = variances * xp.where(dropped <= self.tol + 64 * np.finfo(x.dtype).eps, 1, np.nan).astype(x.dtype)
         turns = (x - self.origin) / period
@@ -110,6 +110,11 @@ class Harmonics:
         if not dropped[most] <= self.tol:
             raise NoModesError(f"{kernel} needs more than {most} harmonics. Give it a longer lengthscale.")
         return next(count for count in _HARMONICS if dropped[count] <= self.tol)
+
+
+def variances_of_harmonics(kernel: Any, count: int, dtype: Any) -> Array:
+    """Those from 0 to `count` of a kernel with a `shape`."""
+    return _cosine_series(kernel.shape(np.cos(_angles(count)).astype(dtype), xp), count, dot)
 
 
 def _angles(count: int) -> np.ndarray:

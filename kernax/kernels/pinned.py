@@ -50,6 +50,8 @@ class PinnedAfter(Pinned):
     kernel: Kernel
     fn: Any
 
+    waves = Mapped.waves
+
     @staticmethod
     def of(after: After, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:
         def take(dtype: np.dtype) -> Snapshot:
@@ -79,6 +81,8 @@ class PinnedOwn(Pinned):
 
     kernel: Kernel
     widths: tuple[np.dtype, ...] = eqx.field(static=True)
+
+    waves = Mapped.waves
 
     @staticmethod
     def of(kernel: Kernel, columns: int, dtypes: tuple[np.dtype, ...]) -> Kernel:

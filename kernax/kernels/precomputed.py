@@ -39,6 +39,7 @@ class Precomputed(Kernel):
     matrix: Declared = eqx.field(converter=_as_symmetric, metadata={"domain": "data"})
 
     closed_form: ClassVar[bool] = True
+    smooth: ClassVar[bool] = False
 
     def _entries(self, rows: Array, columns: Array, dtype: DTypeLike) -> Array:
         i, j = (xp.clip(xp.nan_to_num(index), 0, len(self.matrix) - 1).astype(int) for index in (rows, columns))

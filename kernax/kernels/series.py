@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
+import scipy.special
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, concrete, dot, safe_sqrt, special, xp
@@ -12,10 +13,14 @@ from kernax.kernels.base import Kernel, scalar
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
 from kernax.kernels.input_maps import Mapped
-from kernax.kernels.modes import Harmonics, Mode
+from kernax.kernels.modes import Harmonics, Mode, variances_of_harmonics
 from kernax.kernels.stationary import COLUMN_COST, Periodic, per_column
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.linalg.slopes import Slope, Tile
 from kernax.parameters import Declared, fixed, positive, real, replace, show
+
+# The range of log frequency with which a random walk is drawn, and the harmonics with which a cycle is.
+_WALK_SPAN, _DRAWN_HARMONICS = 23.0, 64
 
 
 def _only_column(kernel: Kernel, X: Array) -> Array:
@@ -40,6 +45,7 @@ class RandomWalk(Kernel):
     origin: Declared = fixed(0.0)
 
     closed_form: ClassVar[bool] = True
+    smooth: ClassVar[bool] = False
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         apart = safe_sqrt(squared_distance(X, Z, xp.ones((), X.dtype), X.dtype, smooth=False))
@@ -58,6 +64,15 @@ class RandomWalk(Kernel):
         # One walk runs on from the origin, and another back from it.
         past, ones = x - scalar(self, "origin", x.dtype), xp.ones_like(x)
         return [Mode(xp.stack([ones, xp.maximum(-past, 0)]), xp.stack([xp.maximum(past, 0), ones]))]
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        # ‖τ‖ is in proportion to the mean over directions u of ∫ (1 − cos r u·τ) / r² dr, here on a grid in log r.
+        design, origin = frequencies.next(columns := X.shape[1]), per_column(self, "origin", X)
+        reach = self.diagonal(anchors, X.dtype).max()
+        radii = np.exp(_WALK_SPAN * (design.levels[:, 0] - 0.3)) / xp.where(reach > 0, reach, 1)
+        weights = _WALK_SPAN / len(radii) / scipy.special.beta(columns / 2, 0.5) / radii
+        waves = Waves.at(dot(X - origin, (design.directions.T * radii).astype(X.dtype)), weights)
+        return [waves._replace(cos=waves.cos - safe_sqrt(weights).astype(X.dtype))]
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # What varies within the data, however far away the origin is.
@@ -134,6 +149,10 @@ class Changepoint(Kernel):
         sides = zip(self.child_kernels(), self._sides(x[:, None], x.dtype), strict=False)
         return [mode.scaled(gate) for kernel, gate in sides for mode in harmonics.of(kernel, x)]
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        sides = zip(self.child_kernels(), self._sides(X, X.dtype), strict=False)
+        return [Waves(gate[:, None]).times(term) for k, gate in sides for term in frequencies.of(k, X, anchors)]
+
     def has_amplitude(self, X: Array | None = None) -> bool:
         return all(kernel.has_amplitude(X) for kernel in self.child_kernels())
 
@@ -197,6 +216,14 @@ class Cycle(Periodic):
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return xp.ones(len(_only_column(self, X)), dtype)
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        # Every harmonic has a frequency, and low ones have many, so that in a product they meet many others.
+        design, most = frequencies.next(1), min(_DRAWN_HARMONICS, frequencies.count // 4 + 1)
+        ranks = np.rint(design.levels[:, 0] * frequencies.count - 0.5)
+        harmonics = np.where(ranks < most, ranks + 1, np.minimum(frequencies.count // (ranks + 1), most)).astype(int)
+        weights = variances_of_harmonics(self, most, X.dtype)[harmonics] / np.bincount(harmonics)[harmonics]
+        return [Waves.at(self._angles(X, anchors)[0] * (harmonics * design.directions[:, 0]).astype(X.dtype), weights)]
+
     def shape(self, cosine: Array, library: Any) -> Array:
         fall = library.expm1((cosine - 1) / library.asarray(self.lengthscale, cosine.dtype).reshape(()) ** 2)
         # The cosines are of even angles, over which the mean is 1 − c to the precision of the series itself.
@@ -242,6 +269,9 @@ class Growth(Kernel):
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return [Mode(line := self._line(x[:, None], x.dtype)[0][None], line)]
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return [Waves(self._line(X, X.dtype)[0][:, None])]
+
     def host_cost(self, columns: int) -> float:
         return super().host_cost(columns) or COLUMN_COST
 
@@ -259,6 +289,8 @@ class Shifted(Mapped):
     origin: Declared = fixed(0.0)
 
     closed_form: ClassVar[bool] = True
+
+    waves = Mapped.waves
 
     def transform(self, X: Array) -> Array:
         return X - per_column(self, "origin", X)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -12,6 +13,7 @@ from kernax.arrays import Array, dot
 from kernax.kernels.base import Kernel, positive_integer
 from kernax.kernels.distance import squared_distance
 from kernax.kernels.guess import Guess
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.parameters import Declared, nonnegative, positive, replace
 
 # Columns that are fused into one pass over a tile. More would only lengthen compilation.
@@ -107,6 +109,14 @@ class SpectralMixture(Kernel):
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         self._per_column(X)
         return jnp.full(len(X), jnp.sum(self.weight).astype(dtype))
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        def component(weight: Array, frequency: Array, lengthscale: Array) -> Waves:
+            centred, signs = X - anchors[0], np.sign(frequencies.next(X.shape[1]).directions.T)
+            turning = Waves.at(dot(2 * np.pi * frequency * centred, signs.astype(X.dtype)), weight / frequencies.count)
+            return turning.times(frequencies.radial(centred / lengthscale, scipy.special.chdtri))
+
+        return list(map(component, self.weight, *self._per_column(X), strict=True))
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         count, columns = len(self.weight), guess.X.shape[1]

@@ -1,18 +1,22 @@
 """Kernels that depend on x − z alone."""
 
 import abc
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import numpy as np
+import scipy.special
 from jax.typing import DTypeLike
 
 from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
+from kernax.engine import call_on_host
 from kernax.kernels.base import Kernel, scalar
 from kernax.kernels.distance import column_sum, difference_sums, square_sums, squared_distance, weighted
 from kernax.kernels.guess import Guess
 from kernax.kernels.modes import Harmonics, Mode
+from kernax.kernels.waves import Frequencies, Waves
 from kernax.linalg.slopes import Slope, Sums, Tile
 from kernax.parameters import Declared, positive, replace
 from kernax.precision import broadcasting
@@ -58,7 +62,6 @@ class Radial(Kernel):
 
     lengthscale: Declared = positive(1.0)
 
-    smooth: ClassVar[bool] = True
     keeps_stationarity: ClassVar[bool] = True
 
     @abc.abstractmethod
@@ -79,6 +82,9 @@ class Radial(Kernel):
         if (scale := self.lengthscale).size == 1:
             return Slope(slope * r2 * (-2 / scale.item()))
         return Slope(slope, chained(square_sums(X, Z, scale**-2), -2 * scale**-3, scale))
+
+    def _in_lengthscales(self, X: Array, anchors: Array) -> Array:
+        return (X - anchors[0]) / per_column(self, "lengthscale", X)
 
     def block(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         return xp.asarray(self.profile(self._r2(X, Z, dtype)), dtype)
@@ -119,6 +125,9 @@ class RBF(Radial):
     def linearised_profile(self, r2: Array) -> tuple[Array, ...]:
         return (values := self.profile(r2)), -0.5 * values
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return [frequencies.radial(self._in_lengthscales(X, anchors), scipy.special.chdtri)]
+
 
 class Matern(Radial):
     """The Matérn kernel, with s = √(2ν) · ‖(x − z) / lengthscale‖. The smaller ν, the rougher the function.
@@ -155,6 +164,14 @@ class Matern(Radial):
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         rate = (2 * self.nu) ** 0.5 / scalar(self, "lengthscale", x.dtype)
         return [Mode.fading(rate, *(1.0, 1.0, 1 / 3)[: int(self.nu + 0.5)])]
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        return [frequencies.radial(self._in_lengthscales(X, anchors), partial(_student_squares, self.nu))]
+
+
+def _student_squares(nu: float, columns: int, tails: np.ndarray) -> np.ndarray:
+    """A Matérn kernel's spectrum is Student's t with 2ν degrees of freedom."""
+    return 2 * nu * (1 / scipy.special.betaincinv(nu, columns / 2, tails) - 1)
 
 
 def _matern(r2: Array, nu: float) -> tuple[Array, Array]:
@@ -196,6 +213,16 @@ class RationalQuadratic(Radial):
         shrunk = values / (1 + ratio)
         return values, -0.5 * shrunk, shrunk * ratio - values * np.log1p(ratio)
 
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        # It is an RBF whose 1/ℓ² has a gamma distribution.
+        levels, alpha = frequencies.next(1).levels[:, 0], scalar(self, "alpha", X.dtype)
+        rates = call_on_host(
+            lambda a: scipy.special.gammaincinv(a, levels) / a, jax.ShapeDtypeStruct(levels.shape, X.dtype), alpha
+        )
+        return [
+            frequencies.radial(self._in_lengthscales(X, anchors), lambda *given: rates * scipy.special.chdtri(*given))
+        ]
+
 
 class Laplacian(Kernel):
     """exp(−Σ_c |x_c − z_c| / ℓ_c), on the L1 distance. `lengthscale` is one number or one per column.
@@ -208,6 +235,7 @@ class Laplacian(Kernel):
     lengthscale: Declared = positive(1.0)
 
     closed_form: ClassVar[bool] = True
+    smooth: ClassVar[bool] = False
 
     def _distance(self, X: Array, Z: Array, dtype: DTypeLike) -> Array:
         weights = 1 / per_column(self, "lengthscale", X)
@@ -234,6 +262,14 @@ class Laplacian(Kernel):
 
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return [Mode.fading(1 / scalar(self, "lengthscale", x.dtype), 1.0)]
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        # Each column's spectrum is Cauchy's. The columns take turns to reach into its tail.
+        design = frequencies.next(columns := X.shape[1])
+        turn = np.arange(frequencies.count)[:, None] % columns == np.arange(columns)
+        sizes = np.sqrt(_student_squares(0.5, 1, np.where(turn, design.tails[:, None], design.levels)))
+        omega = (sizes * np.sign(design.directions)).astype(X.dtype)
+        return [Waves.at(dot((X - anchors[0]) / per_column(self, "lengthscale", X), omega.T), design.weights)]
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         typical = 2 * guess.spread(self.lengthscale.shape) * guess.X.shape[1]
@@ -296,6 +332,10 @@ class Periodic(Kernel):
 
     def modes(self, x: Array, harmonics: Harmonics) -> list[Mode]:
         return [harmonics.cycle(self, x, scalar(self, "period", x.dtype))]
+
+    def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
+        scale = xp.tile(per_column(self, "lengthscale", X) * xp.ones_like(X[0]), 2)
+        return [frequencies.radial(_on_circles(self._angles(X, anchors)[0]) / scale, scipy.special.chdtri)]
 
     def shape(self, cosine: Array, library: Any) -> Array:
         """k on one column, from the cosine of the angle between two points, by NumPy or `xp`."""

@@ -64,6 +64,9 @@ class Likelihood(Parametrised):
     # or all zeros do, Laplace's approximation makes it free to both, and would predict nothing.
     most_variance: ClassVar[float] = np.inf
 
+    # What the rows measure, if they are stacked.
+    channels: ClassVar[Any] = None
+
     # What `settle` asks of a solver.
     job: ClassVar[Job] = "fit"
 

@@ -9,7 +9,7 @@ import scipy.linalg
 from jax import lax
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
-from kernax.arrays import THREADED_PRODUCT, Array, dot, is_jax, xp
+from kernax.arrays import THREADED_PRODUCT, Array, Index, dot, is_jax, xp
 from kernax.linalg.tiles import HOST_TILE, lower_pairs, tiles_of
 from kernax.threads import one_thread
 
@@ -18,6 +18,11 @@ _THREADED_ROWS = 768
 
 # From this many columns, OpenBLAS divides their transpose from the right up to twice as fast.
 _MANY_COLUMNS = 128
+
+
+def least_pivot(rows: Index, dtype: np.dtype) -> Array | float:
+    """A squared pivot below this share of its diagonal entry is rounding, not signal."""
+    return 16 * float(np.finfo(dtype).eps) * rows**0.5
 
 
 def upper_root(matrix: Array) -> Array:

@@ -27,7 +27,12 @@ def require_room_for_draws(shape: tuple[int, ...], rows: int) -> None:
 def draw_normal(key: Any, covariance: Array, shape: tuple[int, ...]) -> Array:
     """Draws of shape (*shape, m) with mean 0 and the given (m, m) covariance. `key` is a JAX key or an integer."""
     require_room_for_draws(shape, len(covariance))
-    return _draw(jax.random.key(key) if isinstance(key, int | np.integer) else key, covariance, shape)
+    return _draw(as_key(key), covariance, shape)
+
+
+def as_key(key: Any) -> Array:
+    """A JAX key, from one or from an integer."""
+    return jax.random.key(key) if isinstance(key, int | np.integer) else key
 
 
 @partial(jax.jit, static_argnums=2)

@@ -82,6 +82,16 @@ def put(stack: Array, index: Index, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(stack, value, index, 0, allow_negative_indices=False)
 
 
+def overwritten(array: Array, block: Array, *starts: Index) -> Array:
+    """A copy of `array` with `block` in it from these positions on, or from 0 along further axes."""
+    starts += (0,) * (array.ndim - len(starts))
+    if transforming():
+        return lax.dynamic_update_slice(array, block.astype(array.dtype), [jnp.asarray(at, int) for at in starts])
+    copy = np.array(array)
+    copy[tuple(slice(int(at), int(at) + size) for at, size in zip(starts, block.shape, strict=True))] = block
+    return copy
+
+
 def row_tile(array: Array, index: Index, size: int) -> Array:
     """Rows index·size to (index + 1)·size."""
     if on_host():

@@ -12,6 +12,7 @@ from kernax.arrays import Array, dot, transforming, xp
 from kernax.engine import engine
 from kernax.kernels.base import Kernel
 from kernax.model import Ridge
+from kernax.model.stacked import Stack
 from kernax.parameters import DECLARED, Module, Parameter, parameters, replace
 from kernax.precision import deliver, entry_point, to_numpy
 from kernax.snapshots import Snapshot
@@ -67,14 +68,14 @@ class Loss(Module):
     Attributes:
         problem: Holds the rows as they were observed.
         start: Where the likelihood begins to settle its state, if not from nothing.
-        code: A snapshot of the likelihood, if it is the user's.
+        code: Snapshots of the user's code in the likelihood and the mean.
     """
 
     solver: Solver
     problem: Problem
     start: Array | None = eqx.field(default=None, kw_only=True)
     is_plain: bool = eqx.field(default=True, kw_only=True, static=True)
-    code: Snapshot | None = eqx.field(default=None, kw_only=True, static=True)
+    code: tuple[Snapshot | None, ...] | None = eqx.field(default=None, kw_only=True, static=True)
 
     job: ClassVar[Job]
 
@@ -92,7 +93,7 @@ class Loss(Module):
         # Derivatives need more than a fit, and under another likelihood they hold B⁻¹ whole.
         solver.require_room(problem, "evidence" if model.likelihood.is_plain else "held_out")
         data = with_slopes_at_zero(data, model.lam) if cls.continuous_in_weights else data
-        code = None if transforming() else model.likelihood.snapshot(data.X.shape[1])
+        code = None if transforming() else model.snapshot(data.X.shape[1])
         problem = solver.lay_out(replace(problem, data=data), cls.job)
         return cls(solver, problem, *fields, is_plain=model.likelihood.is_plain, code=code)
 
@@ -144,12 +145,16 @@ class Loss(Module):
     def at(self, model: Ridge) -> tuple[Solver, Problem]:
         """The solver and the Gaussian problem at this model's parameters."""
         solver, problem, state = self.settled(model)
-        return solver, replace(problem, data=model.likelihood.core.sites(problem.data, state, problem.dtype).data)
+        return solver, replace(problem, data=model.core_at(problem.data).sites(problem.data, state, problem.dtype).data)
 
     def settled(self, model: Ridge, for_evidence: bool = False) -> tuple[Solver, Problem, Any]:
         """The solver, the problem that the likelihood's core sees, and the state of that."""
         solver, problem = self.posed(model)
-        return solver, problem, model.likelihood.core.settle(solver, problem, model.scale, self.start, for_evidence)
+        return (
+            solver,
+            problem,
+            model.core_at(problem.data).settle(solver, problem, model.scale, self.start, for_evidence),
+        )
 
     def posed(self, model: Ridge) -> tuple[Solver, Problem]:
         """The first two of `settled`."""
@@ -178,7 +183,7 @@ class Loss(Module):
         """Whether `in_nats` can do without its `reference`."""
         return False
 
-    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
+    def in_nats(self, value: Any, reference: Any) -> tuple[Any, Any]:
         """The loss on the scale of a log likelihood, where tolerances and priors have a meaning, and its slope.
 
         A loss of unknown units is read like a mean squared error near `reference`.
@@ -229,6 +234,10 @@ class Objective(Module):
         """The same objective, with any rows that it holds replaced by function(rows, their column names)."""
         return self
 
+    def for_stack(self, stack: Stack) -> Objective:
+        """The same objective for stacked rows. Whatever was measured at a point is held out together."""
+        raise ValueError(f"{self.name} does not take gradients or Correlated outputs. Use MarginalLikelihood or KFold.")
+
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
         """About `count` rows for a validation set in the spirit of this objective."""
         return np.sort(random_rows(data, count, rng))
@@ -244,8 +253,12 @@ class Objective(Module):
         """Fix the data, for models of the same structure as `model`."""
 
     @entry_point
-    def __call__(self, model: Ridge, X: Any, y: Any, sample_weight: Any = None) -> Array:
+    def __call__(
+        self, model: Ridge, X: Any, y: Any = None, sample_weight: Any = None, *, gradients: Any = None
+    ) -> Array:
         self.check_arguments(model, X)
+        if stack := Stack.of(model, X, y, sample_weight, gradients):
+            return self.for_stack(stack)(stack.model, *stack.arguments)
         model, data, output_shape = model.observing(X, y, sample_weight)
         loss = self.bind(model, data, output_shape)
         value = deliver(loss.run(type(loss).__call__, model))

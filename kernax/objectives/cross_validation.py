@@ -8,8 +8,9 @@ import numpy as np
 
 from kernax.arrays import Array, concrete, xp
 from kernax.model import Ridge
+from kernax.model.stacked import Stack
 from kernax.objectives.base import Objective
-from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
+from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field, stacked_score
 from kernax.parameters import replace
 from kernax.solvers.base import Folds, HeldOut, Job
 from kernax.solvers.dual.validation import Derivatives, linearise_folds
@@ -74,6 +75,9 @@ class LeaveOneOut(Objective):
 
     score: Score = score_field()
 
+    def for_stack(self, stack: Stack) -> Objective:
+        return KFold(groups=stack.points, score=stacked_score(self.score))
+
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> CrossValidationLoss:
         return CrossValidationLoss.of(model, data, Scorer.of(self.score, data, output_shape))
 
@@ -137,12 +141,18 @@ class KFold(Objective):
         return self if self.groups is None else replace(self, groups=tuple(self.groups[row] for row in index))
 
     def with_fixed_folds(self, y: np.ndarray) -> KFold:
-        if self.groups is None and not self._is_splitter:
-            return self
+        return self if self.groups is None and not self._is_splitter else self._labelled(y)
+
+    def _labelled(self, y: np.ndarray) -> KFold:
         labels = np.empty(len(y), int)
         for label, fold in enumerate(self.folds(*Data.checked(np.zeros(len(y)), y, None))):
             labels[fold] = label
         return KFold(groups=tuple(labels), score=self.score)
+
+    def for_stack(self, stack: Stack) -> Objective:
+        return replace(self._labelled(np.zeros(len(stack.measured.X))), score=stacked_score(self.score)).subset(
+            stack.points
+        )
 
     def rows_to_hold_out(self, data: Data, count: int, rng: np.random.Generator) -> np.ndarray:
         if self.groups is None and not self._is_splitter:

@@ -8,10 +8,12 @@ import equinox as eqx
 import numpy as np
 
 from kernax.arrays import Array, xp
-from kernax.checks import as_inputs, column_names, require_same_columns
+from kernax.checks import as_inputs, as_numbers, column_names, require_same_columns
 from kernax.model import Ridge
+from kernax.model.measurements import Measurements
+from kernax.model.stacked import Stack
 from kernax.objectives.base import Objective
-from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field
+from kernax.objectives.scoring import Score, Scorer, ValidationLoss, score_field, stacked_score
 from kernax.precision import to_numpy
 from kernax.solvers.base import HeldOut, Job
 from kernax.solvers.dual.validation import Derivatives, linearise_holdout
@@ -62,6 +64,8 @@ class Holdout(Objective):
         sample_weight: The validation rows' own weights, a number or (m,).
         score: "squared_error"; "log_density", the negative log predictive density; or a JAX function
             `(predictions, targets)` that returns a loss per row, or without weights one number.
+        gradients: (m, d), their slopes, if the training rows have some. Then, or with `Correlated` outputs, NaN marks
+            what was not measured.
 
     Examples:
         >>> import kernax as kx
@@ -73,11 +77,28 @@ class Holdout(Objective):
     output_shape: tuple[int, ...] = eqx.field(static=True)
     column_names: tuple[str, ...] | None = eqx.field(static=True)
     score: Score = score_field()
+    gradients: Array | None = None
 
-    def __init__(self, X_val: Any, y_val: Any, sample_weight: Any = None, score: Score = "squared_error"):
-        validation, self.output_shape = Data.checked(X_val, y_val, sample_weight, "_val")
+    def __init__(
+        self,
+        X_val: Any,
+        y_val: Any = None,
+        sample_weight: Any = None,
+        score: Score = "squared_error",
+        *,
+        gradients: Any = None,
+    ):
+        if y_val is None and gradients is not None:
+            y_val = np.full(len(X_val), np.nan)
+        validation, self.output_shape = Data.checked(X_val, y_val, sample_weight, "_val", blanks=True)
         self.validation = Data(*(array.copy() for array in to_numpy(validation)))
         self.column_names, self.score = column_names(X_val), score
+        self.gradients = None if gradients is None else as_numbers(gradients, "gradients", blanks=True).copy()
+
+    def for_stack(self, stack: Stack) -> Objective:
+        X = as_inputs(self.validation.X, "X_val", stack.measured.X.shape[1])
+        measured = Measurements.checked(X, *self.validation[1:], self.gradients, stack.given.outputs is None, "_val")
+        return Holdout(*measured.stacked(stack.model.likelihood.channels)[0], stacked_score(self.score))
 
     @property
     def pairs_copies(self) -> bool:
@@ -96,7 +117,9 @@ class Holdout(Objective):
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> HoldoutLoss:
         as_inputs(self.validation.X, "X_val", data.X.shape[1])
-        validation = self.validation._replace(y=model.likelihood.checked(self.validation.y))
+        if self.gradients is not None:
+            raise ValueError("Holdout has gradients, so the training rows need them too.")
+        validation = self.validation._replace(y=model.likelihood.checked(as_numbers(self.validation.y, "y_val")))
         if validation.y.shape[1] != data.y.shape[1]:
             raise ValueError(f"y_val has {validation.y.shape[1]} outputs, but y has {data.y.shape[1]}.")
         shape = self.output_shape if validation.y.shape == self.validation.y.shape else output_shape

@@ -1,17 +1,20 @@
 """The marginal likelihood."""
 
-from typing import ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
+import jax
 import numpy as np
 
-from kernax.arrays import Array, xp
+from kernax.arrays import Array, transforming, xp
 from kernax.model import Ridge
+from kernax.model.stacked import Stack
 from kernax.objectives.base import Expansion, Loss, Objective
 from kernax.objectives.sites import expand_at_sites, in_model_order
 from kernax.parameters import replace
 from kernax.solvers.base import Evidence, Job
 from kernax.solvers.dual.evidence import expand_evidence
 from kernax.solvers.dual.factor import Factoriser
+from kernax.solvers.dual.forward_mode import weighted_evidence
 from kernax.solvers.innovations import SequentialSolver
 from kernax.solvers.problem import Problem
 from kernax.solvers.rows import Data
@@ -48,20 +51,30 @@ class LikelihoodLoss(Loss):
     def __call__(self, model: Ridge) -> Array:
         solver, problem, state = self.settled(model, for_evidence=True)
         problem, remainder = self._at_sites(model, problem, state)
-        return self._total(model, solver.evidence(problem), remainder)
+        if not (transforming() and solver.factors_kernel):
+            return self._total(model, solver.evidence(problem), remainder)
+        # The loss is linear in the terms.
+        slopes = self._slopes(model, problem)
+        rest = self._total(model, jax.tree.map(xp.zeros_like, slopes), remainder)
+        return rest + weighted_evidence(solver, problem, slopes, model.likelihood.core.is_conjugate)
+
+    def _slopes(self, model: Ridge, problem: Problem) -> Evidence:
+        """The loss's derivatives in its terms."""
+        halves = xp.full(outputs := problem.data.y.shape[1], 0.5, problem.dtype)
+        rank = model.likelihood.core.rank(outputs)
+        return Evidence(halves / model.latent_scale.astype(halves.dtype), xp.asarray(rank / 2, halves.dtype))
 
     def _at_sites(self, model: Ridge, problem: Problem, state: Array) -> tuple[Problem, Array | None]:
         if self.is_plain:
             return problem, None
-        data = model.likelihood.core.sites(problem.data, state, problem.dtype).data
+        data = model.core_at(problem.data).sites(problem.data, state, problem.dtype).data
         return replace(problem, data=data), model.sites(self.problem.data, state).remainder.sum()
 
     def expand(self, model: Ridge) -> Expansion:
         solver, problem, state = self.settled(model, for_evidence=True)
         problem, remainder = self._at_sites(model, problem, state)
         outputs, scale = problem.data.y.shape[1], model.latent_scale
-        halves, rank = xp.full(outputs, 0.5, problem.dtype), model.likelihood.core.rank(outputs)
-        slopes = Evidence(halves / scale.astype(halves.dtype), xp.asarray(rank / 2, halves.dtype))
+        slopes, rank = self._slopes(model, problem), model.likelihood.core.rank(outputs)
         if self.is_plain:
             terms, gradient, curvature, coupling = expand_evidence(cast(Factoriser, solver), problem, slopes)
         else:
@@ -94,7 +107,7 @@ class LikelihoodLoss(Loss):
     def has_natural_units(self) -> bool:
         return True
 
-    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
+    def in_nats(self, value: Any, reference: Any) -> tuple[Any, Any]:
         return value, 1.0
 
     def tolerance_factor(self) -> float:
@@ -122,6 +135,9 @@ class MarginalLikelihood(Objective):
     """
 
     is_likelihood: ClassVar[bool] = True
+
+    def for_stack(self, stack: Stack) -> Objective:
+        return self
 
     def bind(self, model: Ridge, data: Data, output_shape: tuple[int, ...]) -> LikelihoodLoss:
         return LikelihoodLoss.of(model, data)

@@ -42,6 +42,13 @@ def score_field() -> Any:
     return eqx.field(default="squared_error", static=True, converter=checked)
 
 
+def stacked_score(score: Score) -> Score:
+    """The score, if it suits rows in the solver's units."""
+    if callable(score):
+        raise ValueError(f"With gradients or Correlated outputs, score must be one of {SCORES}.")
+    return score
+
+
 class Scorer(Module):
     """A score, with what a user's function needs to see arrays shaped like the user's y."""
 
@@ -196,11 +203,11 @@ class ValidationLoss(Loss):
     def has_natural_units(self) -> bool:
         return not callable(self.scorer.score)
 
-    def in_nats(self, value: float, reference: float) -> tuple[float, float]:
-        terms = float(np.count_nonzero(np.asarray(self.scored.weight)))
+    def in_nats(self, value: Any, reference: Any) -> tuple[Any, Any]:
+        terms = xp.sum(xp.asarray(self.scored.weight) > 0).astype(float)
         if self.scorer.has_variance:
             return terms * value, terms
         if self.scorer.score == "squared_error":
-            value = max(value, np.finfo(float).tiny ** 0.5)
-            return terms / 2 * np.log(value), terms / 2 / value
+            value = xp.maximum(value, np.finfo(float).tiny ** 0.5)
+            return terms / 2 * xp.log(value), terms / 2 / value
         return super().in_nats(value, reference)

@@ -56,7 +56,7 @@ def expand_at_sites(
 
     smoother = partial(smooth, problem, partial(dot, whole), inputs.H, solved.fitted.solved_basis)
     leverage = ((1 - slack) * active).astype(problem.dtype)
-    if response := model.likelihood.core.response(model.working(observed), state, leverage, smoother):
+    if response := model.core_at(observed).response(model.working(observed), state, leverage, smoother):
         # The mode moves too, which adds qᵀ dK α and uᵀ dg for the response u, with q = K⁻¹u and g = λSα.
         u, q = response[0], (response[1] / xp.where(root > 0, root, 1)).astype(problem.dtype)
         direct, moved = cotangent, outer_tiles(xp.hstack([q, alpha]) / 2, xp.hstack([alpha, q]), system.size)

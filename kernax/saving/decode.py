@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kernax.model import Ridge
+from kernax.model.means import as_mean
 from kernax.saving.encode import declared_fields
 from kernax.saving.records import RECORDS, SPARSE, Record, class_named
 
@@ -93,6 +95,8 @@ class Decoder:
         )
         for name, value in (defaults | fields).items():
             object.__setattr__(instance, name, value)
+        if isinstance(instance, Ridge):
+            object.__setattr__(instance, "mean", as_mean(instance.mean))
         return instance
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from xxhash import xxh3_128
 
+from kernax.model.means import Named
 from kernax.saving.records import RECORDS, SPARSE, name_of
 
 # Equal arrays of at least this size, such as a matrix that both a model and its posterior hold, are stored once.
@@ -65,6 +66,8 @@ class Encoder:
             return self._array(value, path)
         if value is None or type(value) in (bool, int, str):
             return value
+        if type(value) is Named:
+            return str(value)
         if type(value) is float:
             return value if math.isfinite(value) else {"float": str(value)}
         if type(value) in (list, tuple, set):

@@ -14,11 +14,13 @@ from kernax.arrays import Array
 from kernax.kernels.base import Kernel
 from kernax.kernels.input_maps import After
 from kernax.likelihoods import Heteroscedastic
+from kernax.model.means import as_mean
 from kernax.solvers.dual.detrending import Detrended
 from kernax.solvers.dual.posterior import DualPosterior
 from kernax.solvers.features.centers import CenterFeatures
 from kernax.solvers.features.kernel_features import KernelFeatures
 from kernax.solvers.innovations import SequentialPosterior
+from kernax.solvers.kronecker import KroneckerPosterior
 from kernax.solvers.nystrom import NystromPosterior
 from kernax.solvers.primal import PrimalPosterior
 from kernax.solvers.problem import Trend
@@ -53,8 +55,8 @@ class Record(NamedTuple):
         return {name: item for name, item in vars(value).items() if not name.startswith("_")}
 
 
-def _dual(alpha: Array, beta: Array, solved_basis: Array, inverse_gram: Array, **fields: Any) -> DualPosterior:
-    return DualPosterior(solution=Detrended(alpha, beta, solved_basis, inverse_gram), **fields)
+def _dual(kind: type, alpha: Array, beta: Array, solved_basis: Array, inverse_gram: Array, **fields: Any) -> Any:
+    return kind(solution=Detrended(alpha, beta, solved_basis, inverse_gram), **fields)
 
 
 def _primal(kernel: Kernel, trend: Trend, floor: Array, **fields: Any) -> PrimalPosterior:
@@ -73,6 +75,11 @@ def _open(module: str, names: str, prefix: str = "") -> dict[str, Record]:
     return {prefix + name: Record(f"{module}:{name}", is_open=True) for name in names.split()}
 
 
+_FIT = "model solution=posterior report input_shape output_shape column_names"
+_DUAL = (
+    "solver kernel lam X root_weight trend alpha=solution.alpha beta=solution.beta "
+    "solved_basis=solution.solved_basis inverse_gram=solution.inverse_gram"
+)
 _FEATURES = "kernel=design.kernel trend=design.trend theta spread least_quadratic dtype"
 
 RECORDS: dict[str, Record] = {
@@ -97,17 +104,21 @@ RECORDS: dict[str, Record] = {
         Nystrom="centers count variances", StateSpace="tol", Vecchia="neighbours",
         Report="solver ok residual rank jitter iterations note",
     ),
-    **_plain(
-        "model", Ridge="kernel lam mean solver scale dtype likelihood",
-        Fit="model solution=posterior report input_shape output_shape column_names",
-    ),
-    **_plain("solvers.problem", Trend="kind offset centre whitening"),
+    "Kronecker": Record("kernax.solvers.kronecker:Kronecker", "points"),
+    "MeanFunction": Record("kernax.model.means:MeanFunction", "function", lambda function: as_mean(function)),
+    **_plain("model", Ridge="kernel lam mean solver scale dtype likelihood outputs gradient_noise", Fit=_FIT),
+    **_plain("model.stacked_fit", StackedFit=_FIT),
+    **_plain("kernels.correlated", Correlated="rank loadings own noise unit", Coregional="kernel loadings own"),
+    **_plain("kernels.derivatives", WithSlopes="kernel channels"),
+    **_plain("kernels.channels", Outputs="level unit", ValueAndSlopes="level unit has_values"),
+    **_plain("likelihoods.channel_noise", OutputNoise="noise channels", SlopeNoise="noise channels"),
+    **_plain("solvers.problem", Trend="kind offset centre whitening channels"),
     "Observations": Record("kernax.solvers.rows:Data", "X y weight"),
     "DualSolution": Record(
-        "kernax.solvers.dual.posterior:DualPosterior",
-        "solver kernel lam X root_weight trend alpha=solution.alpha beta=solution.beta "
-        "solved_basis=solution.solved_basis inverse_gram=solution.inverse_gram",
-        _dual,
+        "kernax.solvers.dual.posterior:DualPosterior", _DUAL, functools.partial(_dual, DualPosterior)
+    ),
+    "KroneckerSolution": Record(
+        "kernax.solvers.kronecker:KroneckerPosterior", _DUAL, functools.partial(_dual, KroneckerPosterior)
     ),
     "SequentialSolution": Record(
         "kernax.solvers.innovations:SequentialPosterior",
@@ -122,7 +133,7 @@ RECORDS: dict[str, Record] = {
     ),
     **_plain(
         "objectives", MarginalLikelihood="", LeaveOneOut="score", GCV="score", KFold="k groups score",
-        Holdout="validation output_shape column_names score",
+        Holdout="validation output_shape column_names score gradients",
     ),
     **_plain("objectives.path", LamPath="lams leave_one_out gcv likelihood degrees_of_freedom"),
     **_plain(

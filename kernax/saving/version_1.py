@@ -64,14 +64,17 @@ def upgrade(node: Node, arrays: dict[str, np.ndarray], rows: int | None = None) 
             fields |= {"far": 30.0, "normal": None}
         case "OnColumns":
             fields["names"] = None
+        case "Trend":
+            fields["channels"] = None
         case "Rows":
             fields["groups"] = None
     # These go by their fields, since a user's subclass has a name of its own.
     if fields.keys() >= {"kernel", "lam", "mean", "solver", "scale", "dtype"}:
-        fields["likelihood"] = {"class": "Gaussian", "fields": {}}
+        fields |= {"likelihood": _record("Gaussian"), "outputs": None, "gradient_noise": None}
     if fields.keys() >= {"validation", "scorer", "score"}:
         outputs, shape = read(fields["validation"]["fields"]["y"]).shape[1], fields.pop("scorer")["fields"]["shape"]
         fields["output_shape"] = {"tuple": shape["tuple"][1:] or [outputs] * (outputs > 1)}
+        fields["gradients"] = None
     if fields.keys() >= {"kernel", "objective", "solver", "frozen", "progress", "random_state"}:
         _upgrade_estimator(name, fields, read, arrays)
     return {"class": _RENAMED.get(name, name) if isinstance(name, str) else name, "fields": fields}

@@ -20,6 +20,7 @@ from kernax.linalg.tiles import map_rows
 from kernax.parameters import Module, Struct, replace
 from kernax.precision import to_numpy, widest
 from kernax.solvers.problem import Problem, Trend
+from kernax.solvers.rows import Data
 
 Job = Literal["fit", "evidence", "held_out"]
 
@@ -171,6 +172,48 @@ class Posterior(Struct):
     def trimmed(self, rows: int) -> Posterior:
         """Without the padding of a fit to `rows` rows."""
         return self
+
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> int:
+        """t."""
+
+    @property
+    @abc.abstractmethod
+    def points(self) -> Array:
+        """The inputs at which it has basis functions, unless it `has_own_features`."""
+
+    @abc.abstractmethod
+    def of_prior_draws(self, cache: Any, prior: Any, normal: Callable[[int], Array]) -> Posterior:
+        """One whose mean leaves of each draw prior(Z) (m, c) a draw from the posterior, less its mean.
+
+        normal(rows) gives standard normal numbers, (rows, c). With its own features, the prior is taken as 0.
+        """
+
+    def why_not_appendable(self) -> str:
+        """Why new rows cannot be `appended`, if they cannot."""
+        return "its solver has no factor to extend. Use solver=Cholesky()."
+
+    @property
+    def capacity(self) -> float:
+        """The rows that it has room for."""
+        return math.inf
+
+    def next_capacity(self, rows: int, more: int) -> int:
+        """The room to make for `more` rows."""
+        return rows + more
+
+    def with_capacity(self, cache: Any, capacity: int) -> tuple[Posterior, Any]:
+        """This posterior and its cache, with shapes that appending rows leaves alone."""
+        raise NotImplementedError
+
+    def appended(self, cache: Any, rows: Array, new: Data, lam: Array) -> tuple[Posterior, Any, Array]:
+        """Both with `new` rows after the first `rows`, and whether that succeeded."""
+        raise NotImplementedError
+
+    def observed(self) -> Data:
+        """The rows that the solver was given."""
+        raise ValueError(f"This fit keeps no rows, and {self.why_not_appendable()} Or fit again on all the rows.")
 
     def quadratic(self, y: Array) -> Array:
         """rᵀ(K + λ / weight)⁻¹r for each output, (t,), where r is the training y (n, t) less its fitted trend."""

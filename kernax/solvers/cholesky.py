@@ -7,10 +7,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, Index, dot, transforming, xp
+from kernax.arrays import Array, dot, transforming, xp
 from kernax.engine import engine, host_available, on_host, program
 from kernax.linalg import cholesky
-from kernax.linalg.lapack import divide, inverse_from_root, invert_root, upper_root
+from kernax.linalg.lapack import divide, inverse_from_root, invert_root, least_pivot, upper_root
 from kernax.linalg.system import System, stores_tiles
 from kernax.linalg.tiles import dense, padded_size, tile_side, tile_size
 from kernax.solvers.base import NOT_FINITE, Job, SolverError
@@ -21,11 +21,6 @@ from kernax.solvers.problem import Problem
 
 # Jitter to try, as powers of eps times the mean diagonal: 3e-13, 7e-11 and 1e-8 in float64.
 _JITTER_EXPONENTS = (0.8, 0.65, 0.5)
-
-
-def least_pivot(rows: Index, dtype: np.dtype) -> Array | float:
-    """A squared pivot below this share of its diagonal entry is rounding, not signal."""
-    return 16 * float(np.finfo(dtype).eps) * rows**0.5
 
 
 def jitter_ladder(typical: float, dtype: np.dtype) -> Iterable[float]:

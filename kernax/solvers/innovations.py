@@ -10,9 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from kernax.arrays import Array, dot, inverse, scan, stop_gradient, transforming, xp
+from kernax.arrays import Array, dot, inverse, safe_sqrt, scan, stop_gradient, transforming, xp
 from kernax.engine import engine, host_available
 from kernax.kernels import Kernel
+from kernax.linalg.lapack import least_pivot
 from kernax.parameters import Struct, replace
 from kernax.precision import widest
 from kernax.solvers.base import (
@@ -26,7 +27,7 @@ from kernax.solvers.base import (
     nan_unless,
     residual_limit,
 )
-from kernax.solvers.cholesky import jitter_ladder, least_pivot
+from kernax.solvers.cholesky import jitter_ladder
 from kernax.solvers.problem import Problem, Trend
 from kernax.solvers.rows import Data
 
@@ -275,3 +276,22 @@ class SequentialPosterior(Posterior):
 
     def quadratic(self, y: Array) -> Array:
         return self.least_quadratic
+
+    @property
+    def outputs(self) -> int:
+        return self.beta.shape[1]
+
+    @property
+    def points(self) -> Array:
+        return self.X
+
+    def observed(self) -> Data:
+        return self.observations
+
+    def of_prior_draws(self, cache: Any, prior: Any, normal: Callable[[int], Array]) -> Posterior:
+        X, _, weight = self.observations
+        y = prior(X) + safe_sqrt(self.lam / xp.where(weight > 0, weight, np.inf))[:, None] * normal(len(X))
+        problem = Problem(
+            self.kernel, self.lam, self.trend.for_draws(y.shape[1]), Data(X, y, weight), np.dtype(self.dtype)
+        )
+        return self.solver.fit(self.solver.lay_out(problem, "fit")).posterior

@@ -17,11 +17,12 @@ from kernax.engine import host_computes
 from kernax.kernels import Kernel
 from kernax.linalg.cross import symmetric_matrix
 from kernax.linalg.mesh import device_count, mesh_field, without_mesh
-from kernax.linalg.tiles import padded_size
+from kernax.linalg.tiles import pad_rows, padded_size
 from kernax.parameters import Declared, replace, show
-from kernax.precision import widest
+from kernax.precision import to_numpy, widest
 from kernax.solvers.base import (
     Job,
+    Posterior,
     Report,
     Solution,
     Solver,
@@ -96,6 +97,16 @@ class NystromPosterior(FeaturePosterior):
                 "This fit has no variances: it was made with Nystrom(variances=False). Fit again without it."
             )
         return super().build_cache(), whitening(self.design)
+
+    @property
+    def points(self) -> Array:
+        return self.design.centers
+
+    def of_prior_draws(self, cache: tuple[Array, Array], prior: Any, normal: Callable[[int], Array]) -> Posterior:
+        # What the centres explain of each draw gives way to a draw of their weights.
+        spread, whitening = to_numpy(cache)
+        explained = dot(whitening.T, dot(whitening, prior(self.points)))
+        return self._with_weights(pad_rows(explained, self.size) + dot(spread, normal(spread.shape[1])))
 
     def trimmed(self, rows: int) -> NystromPosterior:
         return self if self.observations is None else replace(self, observations=self.observations.subset(slice(rows)))

@@ -1,17 +1,19 @@
 """Ridge regression on a kernel's own features."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from kernax.arrays import Array, concrete, dot, stop_gradient, transforming, xp
+from kernax.arrays import Array, concrete, dot, safe_sqrt, stop_gradient, transforming, xp
 from kernax.device import on_cpu
 from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
 from kernax.linalg.gram import join_triangles
+from kernax.linalg.lapack import divide, upper_root
 from kernax.parameters import replace
 from kernax.precision import to_numpy, widest
-from kernax.solvers.base import Job, Report, Solution, Solver, nan_unless, residual_limit
+from kernax.solvers.base import Job, Posterior, Report, Solution, Solver, nan_unless, residual_limit
 from kernax.solvers.eigen import MOST_DECOMPOSED
 from kernax.solvers.features.equations import (
     Design,
@@ -40,17 +42,44 @@ _FEW_FEATURES = 256
 # The most feature values that the host computes for a fit and for predictions, unless they are the columns of X.
 _MOST_HOST_VALUES, _MOST_HOST_PREDICTED = 1 << 19, 1 << 23
 
+# The new rows that an update takes at a time.
+_UPDATE_ROWS = 256
+
 
 class PrimalPosterior(FeaturePosterior):
     """Adds the dual coefficients α, and which features have any variance."""
 
-    alpha: Array
+    alpha: Array | None
     present: Array
 
     has_own_features: ClassVar[bool] = True
 
     def coefficients(self) -> Array:
+        if self.alpha is None:
+            raise AttributeError("A fit by Primal keeps no rows, so after an update it has `weights` and no `coef`.")
         return self.alpha.astype(self.dtype)
+
+    @property
+    def points(self) -> Array:
+        raise AttributeError("A fit by Primal keeps no rows.")
+
+    def of_prior_draws(self, cache: Any, prior: Any, normal: Callable[[int], Array]) -> Posterior:
+        return self._with_weights(dot(self.spread, normal(self.spread.shape[1])))
+
+    def why_not_appendable(self) -> str:
+        return self.design.trend.why_incomplete()
+
+    def with_capacity(self, cache: Any, capacity: int) -> tuple[Posterior, Any]:
+        return replace(self, alpha=None), self.spread
+
+    def appended(self, cache: Any, rows: Array, new: Data, lam: Array) -> tuple[Posterior, Any, Array]:
+        if concrete(lam) == 0:
+            raise ValueError("A fit by Primal at lam=0 keeps nothing to weigh new rows against. Fit again.")
+        posterior = self
+        with engine(self.host_predicts(min(len(new.X), _UPDATE_ROWS))):
+            for start in range(0, len(new.X), _UPDATE_ROWS):
+                posterior = to_numpy(_conditioned(posterior, new.subset(slice(start, start + _UPDATE_ROWS)), lam))
+        return posterior, posterior.spread, xp.isfinite(posterior.theta).all()
 
     def host_predicts(self, rows: int) -> bool:
         kernel = self.design.kernel
@@ -60,11 +89,27 @@ class PrimalPosterior(FeaturePosterior):
         return self.host_predicts(rows)
 
     def trimmed(self, rows: int) -> PrimalPosterior:
-        return replace(self, alpha=self.alpha[:rows])
+        return self if self.alpha is None else replace(self, alpha=self.alpha[:rows])
 
     def weights(self) -> Array:
         weights, present = self.theta[: len(self.present)].astype(self.dtype), concrete(self.present)
         return weights if present is None else weights[present]
+
+
+@program
+def _conditioned(posterior: PrimalPosterior, new: Data, lam: Array) -> PrimalPosterior:
+    """Kalman's update in Andrews's square-root form, with G = S A spread / √λ and I + GGᵀ = UᵀU."""
+    root, spread, columns = safe_sqrt(new.weight / lam)[:, None], posterior.spread, posterior.design.columns(new.X)
+    G, identity = root * columns.times(spread), xp.eye(len(root))
+    U = xp.triu(upper_root(identity + dot(G, G.T)))
+    errors = divide(U, root * (new.y - posterior.design.trend.offset - columns.times(posterior.theta)), True)
+    gain = dot(spread, divide(U, G, True).T)
+    changes = dot(gain, errors), -dot(gain, divide(U + identity, G, True)), xp.sum(errors**2, axis=0)
+    old = {name: getattr(posterior, name) for name in ("theta", "spread", "least_quadratic")}
+    return replace(
+        posterior,
+        **{name: (old[name] + change).astype(old[name].dtype) for name, change in zip(old, changes, strict=True)},
+    )
 
 
 class Primal(FeatureSolver):

@@ -6,10 +6,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
+from kernax.arrays import Array, concrete, dot, namespace, safe_sqrt, stop_gradient, transforming, xp
 from kernax.device import make_room_to_compile, on_cpu
 from kernax.engine import engine, host_available, program
 from kernax.kernels import Kernel
+from kernax.kernels.channels import Channels
 from kernax.linalg.gram import join_triangles, weighted_triangle
 from kernax.linalg.tiles import map_rows, padded_size
 from kernax.parameters import Struct, replace
@@ -33,18 +34,24 @@ class Trend(Struct):
         offset: (t,), taken off y first so that a large level costs no precision.
         centre, whitening: For "linear", (d,) and (d, d): they make H's columns orthonormal over the training rows.
             A constant or collinear direction gets a column of zeros.
+        channels: If the rows are stacked, what turns the basis at their points into theirs.
     """
 
     kind: str = eqx.field(static=True)
     offset: Array
     centre: Array | None = None
     whitening: Array | None = None
+    channels: Channels | None = None
 
     @staticmethod
-    def of(kind: str, data: Data) -> Trend:
+    def of(kind: str, data: Data, channels: Channels | None = None) -> Trend:
         """The basis for these rows. Fits do not depend on its choice, so it carries no derivative."""
         if kind == "zero":
             return Trend(kind, np.zeros(data.y.shape[1], widest()))
+        if channels is not None:
+            # Each channel's level is already off y.
+            trend = Trend.of(kind, data._replace(X=data.X[:, :-1]))
+            return replace(trend, offset=np.zeros(1, widest()), channels=channels.seen_in(data.X, data.weight))
         data = stop_gradient(data)
         # NumPy's argmax would expand one broadcast weight to every row.
         uniform = not transforming() and isinstance(data.weight, np.ndarray) and data.weight.strides == (0,)
@@ -60,10 +67,34 @@ class Trend(Struct):
 
     def basis(self, X: Array, dtype: Any) -> Array:
         """H(X), of shape (n, q)."""
+        return self.point_basis(X, dtype) if self.channels is None else self.channels.basis(self, X, dtype)
+
+    def point_basis(self, X: Array, dtype: Any) -> Array:
+        """H at points."""
         constant = xp.ones((len(X), int(self.kind != "zero")), dtype)
         if self.centre is None or self.whitening is None:
             return constant
         return xp.hstack([constant, dot(X - self.centre, self.whitening).astype(dtype)])
+
+    def basis_slopes(self, directions: Array, dtype: Any) -> Array:
+        """Its slopes along some directions (n, d)."""
+        flat = xp.zeros((len(directions), int(self.kind != "zero")), dtype)
+        return flat if self.whitening is None else xp.hstack([flat, dot(directions, self.whitening).astype(dtype)])
+
+    def used_columns(self) -> Array:
+        """(q,): whether each column of H is other than zeros."""
+        used: Any = np.ones(int(self.kind != "zero"), bool)
+        used = used if self.whitening is None else namespace(self.whitening).append(used, self.whitening.any(axis=0))
+        return used if self.channels is None else self.channels.used_columns(used)
+
+    def why_incomplete(self) -> str:
+        """Why new rows could call for another basis, if they could and the values are known."""
+        is_whole = (used := concrete(self.used_columns())) is None or used.all()
+        return "" if is_whole else "its rows do not yet fix every part of the mean. Use a simpler mean, or more rows."
+
+    def for_draws(self, count: int) -> Trend:
+        """For so many outputs, with nothing taken off them."""
+        return replace(self, offset=np.zeros(count, widest()))
 
 
 def _triangle(origins: tuple[Array, Array], chunk: Data) -> tuple[Array, None]:

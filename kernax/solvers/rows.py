@@ -32,11 +32,13 @@ class Data(NamedTuple):
     weight: Array
 
     @staticmethod
-    def checked(X: Any, y: Any, sample_weight: Any, suffix: str = "") -> tuple[Data, tuple[int, ...]]:
+    def checked(
+        X: Any, y: Any, sample_weight: Any, suffix: str = "", blanks: bool = False
+    ) -> tuple[Data, tuple[int, ...]]:
         """The user's arrays, checked but not copied, and the shape of one row of y: () or (t,)."""
         require_same_index(X, **{"y" + suffix: y, "sample_weight": sample_weight})
         X = as_inputs(X, "X" + suffix)
-        y = as_targets(y, len(X), "y" + suffix, "X" + suffix)
+        y = as_targets(y, len(X), "y" + suffix, "X" + suffix, blanks)
         return Data(X, y.reshape(len(y), -1), as_weights(sample_weight, len(X))), y.shape[1:]
 
     def padded(self, rows: int | None = None, copy: bool = True) -> Data:

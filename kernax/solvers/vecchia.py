@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from kernax.arrays import Array, concrete, dot, safe_sqrt, scan, stop_gradient, transforming, xp
 from kernax.device import on_cpu
-from kernax.engine import engine, host_available
+from kernax.engine import call_on_host, engine, host_available
 from kernax.kernels import Kernel
 from kernax.kernels.base import positive_integer
 from kernax.kernels.distance import small_tiles
@@ -87,15 +87,10 @@ def _on_block(mesh: Mesh | None, shared: tuple, block: tuple) -> tuple:
 
 
 def _on_host(function: Callable, shape: tuple[int, ...], *arguments: Any) -> Array:
-    """Row numbers from a function of concrete arrays, which a traced program calls as it runs."""
-
-    def call(*arguments: Any) -> np.ndarray:
-        return function(*jax.tree.map(np.asarray, arguments))
-
-    if all(concrete(leaf) is not None for leaf in jax.tree.leaves(arguments)):
-        return call(*arguments)
-    result = jax.ShapeDtypeStruct(shape, np.int32)
-    return jax.pure_callback(call, result, *stop_gradient(arguments), vmap_method="sequential")
+    """Row numbers from a function of concrete arrays."""
+    if not all(concrete(leaf) is not None for leaf in jax.tree.leaves(arguments)):
+        arguments = stop_gradient(arguments)
+    return call_on_host(function, jax.ShapeDtypeStruct(shape, np.int32), *arguments)
 
 
 def _coordinates(kernel: Kernel, X: np.ndarray, origin: np.ndarray) -> np.ndarray:

@@ -10,13 +10,13 @@ import numpy as np
 from kernax.arrays import Array, dot, stop_gradient, xp
 from kernax.engine import engine
 from kernax.linalg.host_system import system_of
+from kernax.linalg.lapack import least_pivot
 from kernax.linalg.tiles import pad_rows
 from kernax.model import Ridge
 from kernax.objectives.base import Loss, expanded_parameters
 from kernax.objectives.likelihood import LikelihoodLoss
 from kernax.parameters import replace
 from kernax.precision import to_numpy
-from kernax.solvers.cholesky import least_pivot
 from kernax.solvers.problem import least_noise
 from kernax.solvers.weights import HEAVY_RATIO, light_weight
 from kernax.tuning.differences import expand_by_differences, sample_for_curvature
@@ -40,7 +40,7 @@ class Point(NamedTuple):
     curvature: np.ndarray | None
 
 
-def _floor(space: Space, loss: Loss, least: float) -> np.ndarray | None:
+def noise_floor(space: Space, loss: Loss, least: float) -> np.ndarray | None:
     """The floor (N,) of `model_at`, where λ is free to fall and the n × n system is solved."""
     if space.lam_limits is None or space.lam_limits[0] > 0 or not loss.solver.solves_kernel:
         return None
@@ -103,7 +103,7 @@ class Evaluator:
         self.space, self.tick, self.reference = space, tick, 1.0
         self.anchor: tuple[np.ndarray, float] | None = None
         self._expanded: tuple | None = None
-        self._as_given, self._floor_as_given = loss, _floor(space, loss, least_floor)
+        self._as_given, self._floor_as_given = loss, noise_floor(space, loss, least_floor)
         leaves = expanded_parameters(space.template)
         self._differs = loss.solver.is_sequential and loss.has_innovations(space.template)
         self._sample = sample_for_curvature(loss, space) if self._differs and curved else None

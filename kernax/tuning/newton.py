@@ -1,17 +1,20 @@
 """Trust-region Newton steps inside a box."""
 
 from collections.abc import Generator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from kernax.arrays import Array, repeat, xp
 from kernax.tuning.evaluator import Evaluator, Point
 from kernax.tuning.space import Space
 
 # The most that a logarithm may move in one step, at first and at any time.
-_FIRST_RADIUS, _LARGEST_RADIUS, _SMALLEST_RADIUS = 1.5, 3.0, 1e-4
+FIRST_RADIUS, _LARGEST_RADIUS, SMALLEST_RADIUS = 1.5, 3.0, 1e-4
 
 # How many past steps correct the likelihood's approximate curvature, and how short they must be to be relevant.
-_MEMORY, _LOCAL_STEP = 2, 0.7
+MEMORY, LOCAL_STEP = 2, 0.7
 
 # The factor by which a step is lengthened to test a minimum.
 _STRETCH = 3.0
@@ -36,20 +39,16 @@ def descend(
     """
     lower, upper = evaluator.space.lower, evaluator.space.upper
     base = np.eye(len(point.vector)) * np.abs(point.gradient).max() if curvature is None else curvature
-    radius, gained = _FIRST_RADIUS, 0.0
+    radius, gained = FIRST_RADIUS, 0.0
     secants: list[tuple[np.ndarray, np.ndarray]] = []
     while True:
         if point.curvature is not None:
-            base, secants = point.curvature, [s for s in secants[-_MEMORY:] if np.abs(s[0]).max() < _LOCAL_STEP]
-        hessian = _corrected(base, secants)
+            base, secants = point.curvature, [s for s in secants[-MEMORY:] if np.abs(s[0]).max() < LOCAL_STEP]
+        hessian = corrected(base, secants)
 
-        def propose(radius: float, point: Point = point, hessian: np.ndarray = hessian) -> tuple[np.ndarray, float]:
-            low, high = np.maximum(lower - point.vector, -radius), np.minimum(upper - point.vector, radius)
-            step = _box_minimum(hessian, point.gradient, low, high)
-            return step, -step @ (point.gradient + hessian @ step / 2)
-
+        propose = partial(proposed_step, hessian, point.gradient, lower - point.vector, upper - point.vector)
         step, expected = propose(radius)
-        if expected <= 0 or (max(expected, gained / 10) < tol and propose(max(radius, 1.0))[1] < tol):
+        if expected <= 0 or (has_slowed(expected, gained, tol) and propose(max(radius, 1.0))[1] < tol):
             if evaluator.loss.has_sure_curvature or not (further := _search_beyond(evaluator, point, step, tol)):
                 return True, "The loss is at a minimum."
             secants.append((further.vector - point.vector, further.gradient - point.gradient))
@@ -61,37 +60,56 @@ def descend(
             if same_optimum(point, rival) or (point.curvature is not None and point.value - hope > rival.value):
                 return False, "Another start leads further."
         trial = evaluator(np.clip(point.vector + step, lower, upper))
-        gain, length = point.value - trial.value, np.abs(step).max()
-        if gain < 0.25 * expected:
-            radius = length * (0.5 if gain > 0 else 0.3)
-        elif gain > 0.6 * expected:
-            radius = min(max(radius, 2 * length), _LARGEST_RADIUS)
+        gain = point.value - trial.value
+        radius = float(resized(radius, step, gain, expected))
         if np.isfinite(gain) and (gain > 0 or point.curvature is None):
             secants.append((step, trial.gradient - point.gradient))
         gained = max(gain, 0.0)
         if gain > 0:
             point = trial
             yield point
-        if np.isfinite(gain) and max(abs(gain), expected) < tol / 10:
+        if is_flat(gain, expected, tol):
             return True, "No step improves the loss."
-        if radius < _SMALLEST_RADIUS:
+        if radius < SMALLEST_RADIUS:
             if np.isfinite(gain):
                 return True, "No step improves the loss beyond its rounding."
             return False, "The loss still falls, but towards parameters where K + λI cannot be factored."
 
 
+def proposed_step(hessian: Array, gradient: Array, low: Array, high: Array, radius: Any) -> tuple[Array, Array]:
+    """The best step between `low` and `high` and within the radius, and the nats that it should gain."""
+    step = _box_minimum(hessian, gradient, xp.maximum(low, -radius), xp.minimum(high, radius))
+    return step, -step @ (gradient + hessian @ step / 2)
+
+
+def resized(radius: Any, step: Array, gain: Any, expected: Any) -> Array:
+    """The radius after a step that gained so much. A failed one gains minus infinity."""
+    length = xp.abs(step).max()
+    grown = xp.where(gain > 0.6 * expected, xp.minimum(xp.maximum(radius, 2 * length), _LARGEST_RADIUS), radius)
+    return xp.where(gain < 0.25 * expected, length * xp.where(gain > 0, 0.5, 0.3), grown)
+
+
+def has_slowed(expected: Any, gained: Any, tol: Any) -> Array:
+    """Whether the next step promises little, and the last gave little more."""
+    return xp.maximum(expected, gained / 10) < tol
+
+
+def is_flat(gain: Any, expected: Any, tol: Any) -> Array:
+    """Whether a step neither promised nor changed anything."""
+    return xp.maximum(xp.abs(gain), expected) < tol / 10
+
+
 def promised_gain(space: Space, point: Point) -> float:
     """The nats that a point's curvature expects of one long step."""
     assert point.curvature is not None
-    low, high = (np.clip(end - point.vector, -_LARGEST_RADIUS, _LARGEST_RADIUS) for end in (space.lower, space.upper))
-    step = _box_minimum(hessian := _corrected(point.curvature, []), point.gradient, low, high)
-    return float(-step @ (point.gradient + hessian @ step / 2))
+    low, high = (end - point.vector for end in (space.lower, space.upper))
+    return float(proposed_step(corrected(point.curvature, []), point.gradient, low, high, _LARGEST_RADIUS)[1])
 
 
 def _search_beyond(evaluator: Evaluator, point: Point, step: np.ndarray, tol: float) -> Point | None:
     """A clearly better point along `step`. On a shoulder or in a valley, Gauss-Newton's curvature is too high."""
     best, space = point, evaluator.space
-    while 0 < np.abs(step := _STRETCH * step).max() <= _STRETCH * _FIRST_RADIUS:
+    while 0 < np.abs(step := _STRETCH * step).max() <= _STRETCH * FIRST_RADIUS:
         trial = evaluator(np.clip(point.vector + step, space.lower, space.upper), best.value)
         if not trial.value < best.value:
             break
@@ -106,34 +124,35 @@ def same_optimum(first: Point, second: Point) -> bool:
     return abs(first.value - second.value) < _SAME_OPTIMUM and all(gap @ H @ gap < 2 * _SAME_OPTIMUM for H in bends)
 
 
-def _corrected(hessian: np.ndarray, secants: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+def corrected(hessian: Array, secants: list[tuple[Any, Any]]) -> Array:
     """Make `hessian` positive definite, then apply Powell's damped BFGS update for each (step, change of gradient)."""
-    hessian = hessian + np.diag(1e-9 * np.abs(np.diagonal(hessian)) + 1e-6)
+    hessian = hessian + xp.diag(1e-9 * xp.abs(xp.diagonal(hessian)) + 1e-6)
     for step, change in secants:
         predicted = hessian @ step
         modelled, observed = step @ predicted, step @ change
-        if modelled > 0:
-            if observed < 0.2 * modelled:
-                change = predicted + 0.8 * modelled / (modelled - observed) * (change - predicted)
-            hessian = hessian + np.outer(change, change) / (step @ change) - np.outer(predicted, predicted) / modelled
+        is_damped = observed < 0.2 * modelled
+        share = 0.8 * modelled / xp.where(is_damped, modelled - observed, 1)
+        change = xp.where(is_damped, predicted + share * (change - predicted), change)
+        # A step of zero says nothing.
+        observed, modelled = (xp.where(modelled > 0, value, np.inf) for value in (step @ change, modelled))
+        hessian = hessian + xp.outer(change, change) / observed - xp.outer(predicted, predicted) / modelled
     return hessian
 
 
-def _box_minimum(hessian: np.ndarray, gradient: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _box_minimum(hessian: Array, gradient: Array, low: Array, high: Array) -> Array:
     """Minimise g·s + ½ sᵀHs over low ≤ s ≤ high, by projected Newton steps."""
-    step, value = np.zeros_like(gradient), 0.0
-    lengths = 0.5 ** np.arange(30)[:, None]
-    for _ in range(30):
+    lengths = (0.5 ** np.arange(30)[:, None]).astype(gradient.dtype)
+
+    def improve(state: tuple) -> tuple:
+        step, value, left = state
         slope = gradient + hessian @ step
         free = ~(((step <= low) & (slope > 0)) | ((step >= high) & (slope < 0)))
-        direction = np.zeros_like(step)
-        direction[free] = -np.linalg.solve(hessian[np.ix_(free, free)], slope[free])
-        trials = np.clip(step + lengths * direction, low, high)
-        values = np.sum(trials * (gradient + trials @ hessian / 2), axis=1)
-        best = np.argmin(values)
-        if values[best] >= value * (1 + 1e-6):
-            break
-        step, value = trials[best], values[best]
-        if best == 0 and free.all() and np.all((low < step) & (step < high)):
-            break
-    return step
+        direction = -xp.linalg.solve(xp.where(free[:, None] & free, hessian, xp.diag(~free)), slope * free)
+        trials = xp.clip(step + lengths * direction, low, high)
+        values = xp.sum(trials * (gradient + trials @ hessian / 2), axis=1)
+        helps = values[best := values.argmin()] < value * (1 + 1e-6)
+        is_inside = (best == 0) & xp.all(free & (low < trials[best]) & (trials[best] < high))
+        return xp.where(helps, trials[best], step), values[best], (left - 1) * (helps & ~is_inside)
+
+    start = xp.zeros_like(gradient), xp.zeros((), gradient.dtype), xp.asarray(30, int)
+    return repeat(lambda state: state[2] > 0, improve, start)[0]

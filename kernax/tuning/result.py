@@ -11,9 +11,10 @@ from kernax.parameters import DECLARED, parameters
 from kernax.progress import progress_bar
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TuneResult:
-    """The outcome of `tune`.
+    """The outcome of `tune`, as a pytree.
 
     Attributes:
         model: The best model found, of the same structure as the one given.
@@ -22,17 +23,18 @@ class TuneResult:
         rows: How many rows the fit behind `loss` used.
         converged: Whether tuning stopped at a minimum.
         message: Why it stopped.
-        history: (steps,), the objective at the given values and then after each step.
+        history: (steps,), the objective at the given values and then after each step. Under a JAX transform, only at
+            the given values and at the end.
         trajectory: {path: (steps, ...)}, the declared parameters along `history`.
         evaluations: How many losses were computed, on subsets too.
     """
 
     model: Ridge
     loss: float
-    loss_name: str
+    loss_name: str = field(metadata={"static": True})
     rows: int
     converged: bool
-    message: str
+    message: str = field(metadata={"static": True})
     history: np.ndarray = field(repr=False)
     trajectory: dict[str, np.ndarray] = field(repr=False)
     evaluations: int

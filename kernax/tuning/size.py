@@ -42,7 +42,7 @@ def rounding_hides_noise(model: Ridge, data: Data, floored: bool) -> bool:
     variance, level = (y.astype(float) - y[0]).var(axis=0).mean(), np.mean(y.mean(axis=0, dtype=float) ** 2)
     allowed = (_REFUSED_ROUNDING if floored else _HOPELESS_ROUNDING) * variance
     has_features = np.isfinite(model.kernel.feature_count(data.X.shape[1]))
-    if model.mean == "zero" and (floored or not has_features) and 0 < allowed < least_noise(np.dtype(float)) * level:
+    if model.trend == "zero" and (floored or not has_features) and 0 < allowed < least_noise(np.dtype(float)) * level:
         raise ValueError(
             f"y lies {np.sqrt(level / variance):.2g} standard deviations from 0, and a kernel that large hides the "
             'noise in its rounding. Use Ridge(..., mean="constant").'

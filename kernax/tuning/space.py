@@ -107,16 +107,16 @@ class Space(Module):
 
     def with_scale(self, model: Ridge, per_output: Array) -> Ridge:
         """The model with this scale for each output, pooled if its `scale` is one number. NaN or 0 changes nothing."""
-        scale = np.asarray(per_output, float)
-        scale = scale if model.scale.ndim else scale.mean()
-        scale = np.where(np.isfinite(scale) & (scale > 0), scale, model.scale)
-        return replace(model, scale=np.asarray(np.clip(scale, *self.scale_limits)))
+        scale = per_output if model.scale.size > 1 else per_output.mean()
+        scale = xp.asarray(scale, model.scale.dtype).reshape(model.scale.shape)
+        scale = xp.where(xp.isfinite(scale) & (scale > 0), scale, model.scale)
+        return replace(model, scale=xp.asarray(xp.clip(scale, *self.scale_limits)))
 
-    def vector(self, model: Ridge) -> np.ndarray:
+    def vector(self, model: Ridge) -> Any:
         """The free values of a model like the template, moved inside the bounds."""
         leaves = jax.tree.leaves(model)
         vector = _flatten(self.slots, [leaves[slot.leaf] for slot in self.slots]) / self.units
-        return np.clip(vector, self.lower, self.upper)
+        return xp.clip(vector, self.lower, self.upper)
 
     def values(self, vector: Array) -> list[Array]:
         """Each slot's value in natural units."""
@@ -201,12 +201,12 @@ def _units(model: Ridge, data: Data, leaves: list[Parameter], slots: list[Slot])
     return np.array([known.get(slot.path, 1.0) for slot in slots for _ in range(math.prod(slot.shape))])
 
 
-def _flatten(slots: Iterable[Slot], values: list[Array]) -> np.ndarray:
-    def coordinates(slot: Slot, value: np.ndarray) -> np.ndarray:
-        return np.log(np.clip(value, np.exp(-_LOG_LIMIT), np.exp(_LOG_LIMIT))) if slot.logarithmic else value
+def _flatten(slots: Iterable[Slot], values: list[Array]) -> Any:
+    def coordinates(slot: Slot, value: Array) -> Array:
+        return xp.log(xp.clip(value, np.exp(-_LOG_LIMIT), np.exp(_LOG_LIMIT))) if slot.logarithmic else value
 
-    parts = (coordinates(slot, np.asarray(value, float)).ravel() for slot, value in zip(slots, values, strict=True))
-    return np.concatenate([np.empty(0), *parts])
+    parts = (coordinates(slot, xp.asarray(value, float)).ravel() for slot, value in zip(slots, values, strict=True))
+    return xp.concatenate([np.empty(0), *parts])
 
 
 def _matching(pattern: str, leaves: list[Parameter], argument: str) -> list[str]:

@@ -55,11 +55,11 @@ class Guesser:
         y = np.asarray(model.likelihood.core.guess(targets))
         self.scale = model.scale
         if model.scale.size > 1 and space.slot("scale"):
-            sizes = np.mean((y - (model.mean != "zero") * y.mean(axis=0)) ** 2, axis=0)
+            sizes = np.mean((y - (model.trend != "zero") * y.mean(axis=0)) ** 2, axis=0)
             self.scale = np.where(sizes > 0, sizes, model.scale)
         y = y / np.sqrt(self.scale)
         centred = y - y.mean(axis=0)
-        self.signal = float(np.mean((y if model.mean == "zero" else centred) ** 2)) or 1.0
+        self.signal = float(np.mean((y if model.trend == "zero" else centred) ** 2)) or 1.0
         self.noise = 0.1 * (float(np.mean(centred**2)) or self.signal) * float(np.median(weight))
         self.output = int(np.argmax(centred.var(axis=0)))
         # Noisy rows would fill the spectrum.

@@ -1,6 +1,7 @@
 """`tune`: from a model and data to the best model."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from kernax.arrays import transforming
 from kernax.checks import require_at_most
 from kernax.device import TooLargeError
 from kernax.model import Ridge
+from kernax.model.stacked import Stack
 from kernax.objectives import MarginalLikelihood, Objective
 from kernax.objectives.custom import Custom
 from kernax.objectives.likelihood import LikelihoodLoss
@@ -19,7 +21,7 @@ from kernax.precision import entry_point, to_numpy
 from kernax.progress import show_progress
 from kernax.solvers.planner import most_tuned_rows
 from kernax.solvers.rows import Data
-from kernax.tuning import large
+from kernax.tuning import large, traced
 from kernax.tuning.repeats import merge_copies
 from kernax.tuning.result import Record, TuneResult, TuningInterrupted
 from kernax.tuning.search import Search
@@ -55,9 +57,10 @@ def _is_sequential(model: Ridge, objective: Objective, data: Data) -> bool:
 def tune(
     model: Ridge,
     X: Any,
-    y: Any,
+    y: Any = None,
     sample_weight: Any = None,
     *,
+    gradients: Any = None,
     objective: Objective | Callable = MarginalLikelihood(),
     optimizer: Any = None,
     frozen: str | Iterable[str] = (),
@@ -76,11 +79,15 @@ def tune(
     An exact 0 stays 0. `scale` is tuned too where the kernel cannot set its own size. After an objective that scores
     predictions only, it is set to calibrate error bars.
 
+    Under `jit` or `vmap` it uses all the rows, and follows the given values and each of `starts` to its end, with no
+    races. A failure shows as a `loss` of NaN.
+
     Args:
         model: Gives the structure, and values that compete with data-driven starts.
         X: (n, d).
         y: (n,) or (n, t).
         sample_weight: A number or (n,).
+        gradients: (n, d), measured slopes, as in `Ridge.fit`.
         objective: One of kernax's, or any JAX function `(model, X, y) -> scalar`.
         optimizer: An Optax optimizer. The default takes trust-region Newton steps, or L-BFGS ones for networks.
         frozen: Patterns of parameters to leave alone.
@@ -106,10 +113,6 @@ def tune(
         >>> result.converged, float(np.sqrt(result.model.lam).round(1))
         (True, 0.1)
     """
-    if transforming():
-        raise ValueError(
-            "tune runs a Python loop, so it cannot be traced. Under jit or vmap, step an objective yourself."
-        )
     require_objective(objective)
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise ValueError(f"optimizer must be an Optax optimizer such as optax.adam(0.05), got {optimizer!r}.")
@@ -122,10 +125,21 @@ def tune(
     if not isinstance(objective, Objective):
         objective = Custom(objective, sample_weight is not None, np.ndim(X) == 1)
     objective.check_arguments(model, X)
+    patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
+    if stack := Stack.of(model, X, y, sample_weight, gradients, for_tuning=True):
+        options = {"optimizer": optimizer, "bounds": bounds, "priors": priors, "starts": starts, "max_steps": max_steps}
+        options |= {"tol": tol, "max_rows": max_rows, "progress": progress, "seed": seed}
+        return _tune_stacked(stack, objective, patterns, options)
     model, data, output_shape = to_numpy(model.observing(X, y, sample_weight))
+    if transforming():
+        if optimizer is not None:
+            raise ValueError(
+                "Under jit or vmap, tune takes its own steps. To use Optax there, step an objective yourself."
+            )
+        settings = {"frozen": patterns, "bounds": bounds or {}, "priors": priors or {}}
+        return traced.tune(model, data, output_shape, objective, settings, starts, max_steps, tol, seed)
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
-    patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
     patterns += idle_parameters(model, data)
     space_of = partial(Space.of, data=data, frozen=patterns, bounds=bounds or {}, priors=priors or {})
     lam_is_free = space_of(model, scale=True).slot("lam") is not None
@@ -165,3 +179,17 @@ def tune(
     if model.likelihood.has_noise and rounding_hides_noise(record.model, data, floored) and objective.is_likelihood:
         outcome = False, "The kernel is so large that its rounding hides the noise. Centre X, or fit a mean."
     return record.result(*outcome)
+
+
+def _tune_stacked(stack: Stack, objective: Objective, frozen: list[str], options: dict[str, Any]) -> TuneResult:
+    def unstacked(result: TuneResult) -> TuneResult:
+        name = result.loss_name.replace(stacked.name, objective.name)
+        return dataclasses.replace(result, model=stack.unstacked(result.model), loss_name=name)
+
+    stacked = objective.for_stack(stack)
+    try:
+        return unstacked(
+            tune(stack.model, *stack.arguments, objective=stacked, frozen=frozen + stack.idle_parameters, **options)
+        )
+    except TuningInterrupted as interruption:
+        raise TuningInterrupted(unstacked(interruption.result)) from None

@@ -56,6 +56,11 @@ class Factor(Struct):
         """N."""
 
     @property
+    def factored_rows(self) -> int:
+        """The rows of its largest triangle."""
+        return self.rows
+
+    @property
     def spare_memory(self) -> float:
         """The bytes that its budget leaves for the right-hand sides of variances."""
         return np.inf

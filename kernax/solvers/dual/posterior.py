@@ -2,20 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from kernax.arrays import Array, dot, xp
-from kernax.engine import host_computes, on_host, program
+from kernax.arrays import Array, dot, safe_sqrt, stop_gradient, transforming, xp
+from kernax.device import require_memory
+from kernax.engine import engine, host_available, host_computes, on_host, program
 from kernax.kernels.base import Kernel
-from kernax.linalg.cross import cross_strips, multiply, symmetric_matrix
+from kernax.linalg.cross import cross_matrix, cross_strips, multiply, symmetric_matrix
 from kernax.linalg.host_system import system_of
 from kernax.linalg.system import System
-from kernax.linalg.tiles import as_columns, pad_rows, split_rows
+from kernax.linalg.tiles import as_columns, overwritten, pad_rows, split_rows
 from kernax.parameters import replace
+from kernax.precision import to_numpy
 from kernax.solvers.base import VARIANCE_BYTES, Posterior, nan_unless
-from kernax.solvers.dual.detrending import Detrended
-from kernax.solvers.dual.factor import Factor, Factoriser
+from kernax.solvers.dual.bordered import Bordered
+from kernax.solvers.dual.detrending import Detrended, detrend, scaled
+from kernax.solvers.dual.factor import Factor, Factoriser, solve
 from kernax.solvers.problem import Problem, Trend
 from kernax.solvers.rows import Data
+
+# Up to this capacity, which doubles from the least, the factor is one triangle that each update copies.
+_LEAST_CAPACITY, _MOST_WHOLE = 64, 1024
+
+# Past it, updates copy a border of this share of the rows, and all are factored again when that is full.
+_ROWS_PER_SPARE = 32
 
 
 class DualPosterior(Posterior):
@@ -51,7 +61,7 @@ class DualPosterior(Posterior):
 
     def host_gives_variances(self, cache: Factor | None, rows: int) -> bool:
         usable = cache is None or (cache.is_whole and cache.rows == self.size)
-        return usable and self.solver.suits_host(self.kernel, self.X)
+        return usable and self.solver.suits_host(self.kernel, self.X[: cache and cache.factored_rows])
 
     def has_room(self, cache: Factor, rows: int) -> bool:
         return VARIANCE_BYTES * rows * self.size <= cache.spare_memory and super().has_room(cache, rows)
@@ -97,6 +107,90 @@ class DualPosterior(Posterior):
 
     def coefficients(self) -> Array:
         return self.root_weight[:, None] * self.solution.alpha
+
+    @property
+    def outputs(self) -> int:
+        return self.solution.alpha.shape[1]
+
+    @property
+    def points(self) -> Array:
+        return self.X
+
+    def scaled_basis(self) -> Array:
+        """S H(X)."""
+        return self.root_weight[:, None] * self.trend.basis(self.X, self.root_weight.dtype)
+
+    def of_prior_draws(self, cache: Factor, prior: Any, normal: Callable[[int], Array]) -> DualPosterior:
+        fit = _fitted_to if self.iterates else _fitted_by_program
+        return replace(
+            self,
+            trend=self.trend.for_draws((noise := normal(self.size)).shape[1]),
+            solution=fit(self, cache, prior(self.X), noise),
+        )
+
+    def observed(self) -> Data:
+        with engine(host_available()):
+            root, (alpha, beta, *_) = self.root_weight[:, None], self.solution
+            fitted = self.kernel.matvec(self.X, self.X, self.coefficients()) + dot(
+                self.trend.basis(self.X, beta.dtype), beta
+            )
+            y = self.trend.offset + fitted + self.lam * alpha / xp.where(root > 0, root, 1)
+        return Data(self.X, y, self.root_weight**2)
+
+    def why_not_appendable(self) -> str:
+        return super().why_not_appendable() if self.iterates else self.trend.why_incomplete()
+
+    @property
+    def capacity(self) -> float:
+        return self.size
+
+    def next_capacity(self, rows: int, more: int) -> int:
+        if rows + more <= _MOST_WHOLE:
+            return max(1 << (rows + more - 1).bit_length(), _LEAST_CAPACITY)
+        return rows + max(more, _LEAST_CAPACITY, rows // _ROWS_PER_SPARE)
+
+    def with_capacity(self, cache: Factor, capacity: int) -> tuple[Posterior, Any]:
+        spare, dtype = capacity - self.size, self.root_weight.dtype
+        require_memory(3 * spare * capacity * dtype.itemsize, f"Room for {capacity:,} rows", "Ask for fewer.")
+        with engine(host_available()):
+            whole = Bordered.of(stop_gradient(self.system).matrix(), capacity) if capacity <= _MOST_WHOLE else None
+            if whole is None or not (transforming() or whole.ok):
+                whole = Bordered.around(to_numpy(cache) if cache.is_whole else cache, self.size, capacity, dtype)
+        return to_numpy(self)._with_rows(lambda array, mode: pad_rows(array, capacity, mode)), whole
+
+    def appended(self, cache: Bordered, rows: Array, new: Data, lam: Array) -> tuple[Posterior, Any, Array]:
+        with engine(host_available() and cache.is_whole):
+            changed, factor = to_numpy(_appended(*(to_numpy((self, cache)) if on_host() else (self, cache)), rows, new))
+        return replace(self, **changed), replace(factor, base=cache.base), factor.ok
+
+
+def _fitted_to(posterior: DualPosterior, factor: Factor, values: Array, noise: Array) -> Detrended:
+    system, H = posterior.system, posterior.scaled_basis()
+    Y = (system.root_weight[:, None] * values + safe_sqrt(system.lam) * system.active[:, None] * noise).astype(H.dtype)
+    return detrend(Y, H, xp.hstack([solve(system, factor, Y), posterior.solution.solved_basis]), factor.unexplained(H))
+
+
+_fitted_by_program = program(_fitted_to)
+
+
+@program
+def _appended(posterior: DualPosterior, factor: Bordered, rows: Array, new: Data) -> tuple[dict, Bordered]:
+    """The old solutions, with zeros for the new rows, miss only those rows' equations. One more solve mends that."""
+    (alpha, beta, solved_basis, _), kernel = posterior.solution, posterior.kernel.runnable()
+    _, Y, H = added = scaled(Problem(posterior.kernel, posterior.lam, posterior.trend, new, alpha.dtype))
+    root = added.system.root_weight
+    columns = (root[:, None] * cross_matrix(kernel, new.X, posterior.X, root.dtype) * posterior.root_weight).T
+    factor = factor.extended(*stop_gradient((columns, added.system.matrix())), rows)
+    changed = {
+        "X": overwritten(posterior.X, new.X, rows),
+        "root_weight": overwritten(posterior.root_weight, root, rows),
+    }
+    posterior, solved = replace(posterior, **changed), xp.hstack([alpha, solved_basis])
+    missed = overwritten(xp.zeros_like(solved), xp.hstack([Y - dot(H, beta), H]) - dot(columns.T, solved), rows)
+    solved = solved + (solve(posterior.system, factor, missed) if transforming() else factor.solve_border(missed))
+    fitted = detrend(alpha, posterior.scaled_basis(), solved)
+    solution = nan_unless(factor.ok, fitted._replace(beta=beta + fitted.beta))
+    return changed | {"solution": solution}, replace(factor, base=None)
 
 
 @partial(program, static_argnums=2)

@@ -51,9 +51,7 @@ class Design(Module):
 
     def unpenalised(self, dtype: Any) -> Array:
         """(q,): 1 for each column of H, but 0 for a column of zeros, which the penalty then holds at 0."""
-        if self.trend.kind != "linear":
-            return xp.ones(int(self.trend.kind == "constant"), dtype)
-        return xp.append(True, xp.any(self.trend.whitening != 0, axis=0)).astype(dtype)
+        return xp.asarray(self.trend.used_columns(), dtype)
 
 
 class Basis(Module):

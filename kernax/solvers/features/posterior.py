@@ -6,6 +6,7 @@ import equinox as eqx
 
 from kernax.arrays import Array, dot, xp
 from kernax.engine import resident
+from kernax.parameters import replace
 from kernax.solvers.base import Posterior
 from kernax.solvers.features.equations import Design
 
@@ -29,6 +30,15 @@ class FeaturePosterior(Posterior):
 
     def quadratic(self, y: Array) -> Array:
         return self.least_quadratic
+
+    @property
+    def outputs(self) -> int:
+        return self.theta.shape[1]
+
+    def _with_weights(self, theta: Array) -> Posterior:
+        return replace(
+            self, design=replace(self.design, trend=self.design.trend.for_draws(theta.shape[1])), theta=theta
+        )
 
     def build_cache(self) -> Any:
         return resident(self.spread)

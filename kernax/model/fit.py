@@ -1,18 +1,18 @@
-"""The model and its fit."""
+"""A fitted model."""
 
 import contextlib
 import copy
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernax.arrays import Array, concrete, namespace, transforming, xp
+from kernax.arrays import Array, concrete, namespace, scan, transforming, xp
 from kernax.checks import (
     as_inputs,
     as_levels,
@@ -24,22 +24,23 @@ from kernax.checks import (
 )
 from kernax.device import require_memory
 from kernax.engine import engine, program, resident
-from kernax.kernels import Kernel
 from kernax.kernels.base import is_kernel
+from kernax.kernels.derivatives import require_smooth
 from kernax.kernels.matrices import laid_out
-from kernax.likelihoods import Gaussian, Likelihood
-from kernax.likelihoods.laplace import Sites
 from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.linalg.sampling import draw_normal, require_room_for_draws
-from kernax.parameters import Declared, Module, Parametrised, nonnegative, positive, replace, show
+from kernax.model import updates
+from kernax.model.means import function_at
+from kernax.model.paths import Paths
+from kernax.parameters import Module, replace
 from kernax.precision import deliver, entry_point, require_precision, to_numpy, widest
-from kernax.solvers import Auto, Report, Solver, SolverError
-from kernax.solvers.base import Job, Posterior, nan_unless
-from kernax.solvers.fallback import solve_if_resolved
-from kernax.solvers.parts import parts
-from kernax.solvers.problem import MEANS, Problem, Trend
+from kernax.solvers import Report
+from kernax.solvers.base import Posterior, nan_unless
+from kernax.solvers.parts import parts, slope
 from kernax.solvers.rows import Data
-from kernax.solvers.weights import heavy_threshold, with_slopes_at_zero
+
+if TYPE_CHECKING:
+    from kernax.model.ridge import Ridge
 
 # The share of k(z, z) from which λ gives float32 variances any meaning.
 _LEAST_FLOAT32_LAM = 2e-5
@@ -63,6 +64,11 @@ _part_moments = _program_unless_iterative(lambda posterior, *arguments: posterio
 _covariance = _program_unless_iterative(lambda posterior, cache, Z: posterior.covariance(cache, Z))
 
 
+def _sent(posterior: Posterior, Z: Array) -> Posterior:
+    """On the device once, if several chunks will use it."""
+    return resident(posterior) if len(Z) > 512 else posterior
+
+
 class Component(NamedTuple):
     """One additive part of a fit: its kernel's formula or "mean", and its mean and variance, each (m,) or (m, t)."""
 
@@ -71,147 +77,11 @@ class Component(NamedTuple):
     variance: Array
 
 
-class Ridge(Parametrised):
-    """Kernel ridge regression, which is also Gaussian-process regression with noise variance λ.
+class Gradient(NamedTuple):
+    """The mean and the variance of the function's slope along each column, each (m, d) or (m, d, t)."""
 
-    The weights are α = (K + λI)⁻¹(y − m(X)), and a prediction is m(z) + k(z, X) α.
-
-    Attributes:
-        kernel: The covariance function.
-        lam: λ ≥ 0. A row of weight w has noise λ / w.
-        mean: m: "zero", "constant" or "linear". It is unpenalised, and fitted together with α.
-        solver: How to solve. `Auto()` picks the cheapest exact way.
-        scale: One number or one per output. The covariance of y is scale · (K + λI); no prediction depends on it.
-        dtype: float64, or float32 for speed on cards with slow float64.
-        likelihood: How an observation scatters about the function.
-
-    Examples:
-        >>> import kernax as kx
-        >>> fit = kx.Ridge(kx.RBF(), lam=1.0).fit([0.0], [4.0])
-        >>> fit.predict([0.0]).round(6), fit.variance([0.0]).round(6)
-        (array([2.]), array([0.5]))
-    """
-
-    kernel: Kernel
-    lam: Declared = nonnegative(1.0)
-    mean: str = eqx.field(default="zero", static=True)
-    solver: Solver = Auto()
-    scale: Declared = positive(1.0)
-    dtype: np.dtype = eqx.field(default=np.float64, static=True, converter=np.dtype)
-    likelihood: Likelihood = Gaussian()
-
-    def __check_init__(self) -> None:
-        if not isinstance(self.kernel, Kernel):
-            raise ValueError(f"kernel must be a kernax kernel such as RBF(), got {self.kernel!r}.")
-        if not isinstance(self.solver, Solver):
-            raise ValueError(f"solver must be a kernax solver such as Cholesky(), got {self.solver!r}.")
-        if not isinstance(self.likelihood, Likelihood):
-            raise ValueError(f"likelihood must be a kernax likelihood such as Gaussian(), got {self.likelihood!r}.")
-        if self.mean not in MEANS:
-            raise ValueError(f"mean must be one of {MEANS}, got {self.mean!r}.")
-        if self.dtype not in (np.float32, np.float64):
-            raise ValueError(f"dtype must be float32 or float64, got {self.dtype}.")
-        if self.lam.ndim:
-            raise ValueError(f"lam must be one number, got shape {self.lam.shape}. To compare many, use lam_path.")
-
-    def check_against(self, data: Data) -> None:
-        """Raise if the shapes of the kernel's parameters do not suit the data."""
-        with engine(host=True):
-            self.pinned(self.kernel, data.X.shape[1]).runnable().diagonal(np.asarray(data.X[:1], float), float)
-        self._check_scale(data)
-
-    def _check_scale(self, data: Data) -> None:
-        if np.shape(self.scale) not in ((), data.y.shape[1:]):
-            raise ValueError(f"scale has shape {np.shape(self.scale)}, but y has {data.y.shape[1]} outputs.")
-
-    @property
-    def latent_scale(self) -> Array:
-        """What multiplies K to give the covariance of f."""
-        return self.scale if self.likelihood.has_noise else 1 / self.lam
-
-    def observing(self, X: Any, y: Any, sample_weight: Any) -> tuple[Ridge, Data, tuple[int, ...]]:
-        """The model with its likelihood adapted to the user's arrays, those checked, and the shape of one output."""
-        (data, output_shape), model = Data.checked(X, y, sample_weight), to_numpy(self)
-        if names := column_names(X):
-            model = replace(model, kernel=model.kernel.with_column_names(names))
-        if self.likelihood.is_plain:
-            return model, data, output_shape
-        if (lam := concrete(self.lam)) is not None and lam == 0:
-            raise ValueError(f"lam must be positive under the likelihood {type(self.likelihood).__name__}.")
-        data = to_numpy(data._replace(y=data.y.astype(widest())))
-        if concrete(data.weight) is not None and concrete(data.y) is not None:
-            data = data._replace(y=np.where(data.weight[:, None] > 0, data.y, data.y[data.weight.argmax()]))
-        likelihood = model.likelihood.adapted(data)
-        y = likelihood.checked(data.y)
-        shape = output_shape if y.shape == data.y.shape else y.shape[1:]
-        return replace(model, likelihood=likelihood), data._replace(y=y), shape
-
-    def sites(self, data: Data, state: Array | None) -> Sites:
-        """The Gaussian observations that stand for the observed rows, in this state of the likelihood."""
-        sites = self.likelihood.core.sites(self.working(data), state, self.dtype)
-        jacobian = xp.where(data.weight > 0, self.likelihood.log_jacobian(data.y).sum(axis=1), 0)
-        return sites._replace(remainder=sites.remainder - jacobian)
-
-    @entry_point
-    def latent(self, X: Array, weight: Array, mean: Array, variance: Array) -> Latent:
-        """f and the noise at rows of this weight (m,), from f's mean (m, t) and its variance (m,) at scale 1."""
-        scale, noise = self.latent_scale * xp.ones_like(mean), self.lam / self.likelihood.weights(X, weight)
-        variance = xp.minimum(variance[:, None] * scale, self.likelihood.most_variance)
-        return Latent(mean.astype(scale.dtype), variance, noise[:, None] * scale)
-
-    def working(self, data: Data) -> Data:
-        """The observed rows as the likelihood's core sees them."""
-        return Data(data.X, self.likelihood.targets(data.y), self.likelihood.weights(data.X, data.weight))
-
-    def pinned(self, kernel: Kernel, columns: int) -> Kernel:
-        """The model's kernel, held to what any code of the user's in it now computes."""
-        return kernel.pinned(columns, tuple(dict.fromkeys((widest(), self.dtype))))
-
-    def plan(self, data: Data, job: Job) -> tuple[tuple[Solver, ...], Problem]:
-        """The solvers to try for a job on checked data, and the problem to give them."""
-        require_precision(self.dtype)
-        self._check_scale(data)
-        data, kernel = self.working(data), self.pinned(self.kernel, data.X.shape[1])
-        heavy, core = heavy_threshold(data.weight) if self.likelihood.has_noise else None, self.likelihood.core
-        trend = Trend.of(self.mean, data if core.has_noise else data._replace(y=core.guess(data.y)))
-        problem = Problem(kernel, xp.asarray(self.lam), trend, data, self.dtype, heavy=heavy)
-        job = job if core.job == "fit" else core.job
-        return self.solver.plan(problem, job), problem
-
-    @entry_point
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Fit:
-        """Fit to X (n, d) and y (n,) or (n, t). `sample_weight` is a number or (n,)."""
-        model, data, output_shape = self.observing(X, y, sample_weight)
-        plan, problem = model.plan(data, "fit")
-        problem = replace(problem, data=with_slopes_at_zero(problem.data, problem.lam)).capped()
-        problem = problem if model.likelihood.core.is_conjugate else model._at_sites(plan, problem)
-        if (solution := solve_if_resolved(plan, problem)) is None:
-            fit = replace(model, dtype=np.dtype(np.float64)).fit(X, y, sample_weight)
-            note = f"float32 cannot resolve this λ, so the fit is in float64. {fit.report.note}".strip()
-            return replace(fit, report=replace(fit.report, note=note))
-        fit = Fit(
-            model, solution.posterior, solution.report, data.X.shape, output_shape, column_names(X), solution.cache
-        )
-        fit._require_same_likelihood()
-        return fit
-
-    def _at_sites(self, plan: tuple[Solver, ...], problem: Problem) -> Problem:
-        core, solver = self.likelihood.core, min(plan, key=lambda solver: solver.iterates)
-        posed = solver.lay_out(problem, core.job)
-        with engine(posed.on_host):
-            state = core.settle(solver, posed, self.scale, None, for_evidence=False)[: len(problem.data.X)]
-            if not transforming() and not xp.isfinite(state).all():
-                raise SolverError(
-                    f"No fit was found under {type(core).__name__}: its log density or the kernel is not finite, or "
-                    f"the kernel is too large beside lam={self.lam}. Raise lam, or use float64."
-                )
-            return replace(problem, data=core.sites(problem.data, state, self.dtype).data)
-
-    def __repr__(self) -> str:
-        return (
-            f"Ridge({self.kernel}, lam={show(self.lam)}, mean={self.mean!r}, solver={self.solver}, "
-            f"scale={show(self.scale)}, dtype={self.dtype}, likelihood={self.likelihood})"
-        )
+    mean: Array
+    variance: Array
 
 
 class Fit(Module):
@@ -221,22 +91,30 @@ class Fit(Module):
         model: The model that was fitted.
         report: The solver used, its residual, and any jitter or loss of rank.
         cache: The factor that variances need. It is never saved or pickled, and is rebuilt on demand.
+        filled: `rows`, once it has room for more. The first entry of `input_shape` is then 0.
     """
 
-    model: Ridge
+    # Equinox evaluates annotations at once, and `Ridge` imports this module.
+    model: "Ridge"  # noqa: UP037
     posterior: Posterior
     report: Report
     input_shape: tuple[int, ...] = eqx.field(static=True)
     output_shape: tuple[int, ...] = eqx.field(static=True)
     column_names: tuple[str, ...] | None = eqx.field(static=True)
     cache: Any = None
+    filled: Any = None
+
+    @property
+    def rows(self) -> Any:
+        """How many rows it has been given."""
+        return self.input_shape[0] if self.filled is None else self.filled[()]
 
     @property
     @entry_point
     def coef(self) -> Array:
         """The dual coefficients α, (n,) or (n, t)."""
         require_precision(self.model.dtype)
-        return self._per_output(self._pinned_posterior().coefficients())
+        return self._per_output(self._trimmed()._pinned_posterior().coefficients())
 
     @property
     @entry_point
@@ -286,30 +164,135 @@ class Fit(Module):
 
     @entry_point
     def _latent_at(self, Z: Any, sample_weight: Any) -> Latent:
-        self._require_same_likelihood()
+        self._require_same_code()
         Z = to_numpy(self._checked(Z)).astype(widest())
         weight = to_numpy(as_weights(sample_weight, len(Z))).astype(widest())
         both = to_numpy(require_finite_result(self._map_rows(_moments, Z), "A prediction"))
         with np.errstate(divide="ignore"):
             return self.model.latent(Z, weight, both[:, :-1], both[:, -1])
 
-    def _require_same_likelihood(self) -> None:
-        if self.model.likelihood.is_closed() or transforming():
+    def _require_same_code(self) -> None:
+        if (self.model.likelihood.is_closed() and not callable(self.model.mean)) or transforming():
             return
-        now = self.model.likelihood.snapshot(self.input_shape[1])
-        if self._remembered("likelihood", lambda: now) != now:
-            raise ValueError(
-                "The likelihood reads a value that has changed since this fit was made. Fit again, and to keep several "
-                "fits, make that value a field."
-            )
+        now = self.model.snapshot(self.input_shape[1])
+        for name, then, own in zip(("likelihood", "mean"), self._remembered("code", lambda: now), now, strict=True):
+            if then != own:
+                raise ValueError(
+                    f"The {name} reads a value that has changed since this fit was made. Fit again, and to keep "
+                    "several fits, make that value a field."
+                )
 
     @entry_point
     def latent(self, Z: Any) -> Array:
         """The mean of f, m(z) + k(z, X) α, for each row of Z (m, d), as (m,) or (m, t)."""
-        Z = self._checked(Z)
-        with engine(self._is_numpy and self.posterior.host_predicts(len(Z))):
-            means = self.posterior.map_rows(partial(_mean, self._laid_out(Z)), Z)
+        means = self._mean_of(self._pinned_posterior(), Z := self._checked(Z))
+        if callable(self.model.mean):
+            self._require_same_code()
+            means = self.model.with_mean(Z, means)
         return self._per_output(require_finite_result(means, "A prediction"))
+
+    def _mean_of(self, posterior: Posterior, Z: Array) -> Array:
+        with engine(self._is_numpy and posterior.host_predicts(len(Z))):
+            return posterior.map_rows(partial(_mean, _sent(posterior.laid_out(), Z)), Z)
+
+    @entry_point
+    def gradient(self, Z: Any) -> Gradient:
+        """The slopes of f at each row of Z (m, d), with their variances. The kernel must be smooth.
+
+        Along column c, the mean is ∂k(z, X)/∂z_c · α, and the variance is as in `variance`, with ∂²k(z, z′)/∂z_c∂z′_c.
+
+        Examples:
+            >>> import kernax as kx
+            >>> slope = kx.Ridge(kx.RBF(), lam=1.0).fit([0.0], gradients=[4.0]).gradient([0.0])
+            >>> slope.mean.round(6), slope.variance.round(6)
+            (array([[2.]]), array([[0.5]]))
+        """
+        Z = self._checked(Z)
+        require_smooth(self._pinned_model().kernel, Z)
+        mean, variance = self._slopes(Z, Z.shape[1])
+        return Gradient(deliver(mean.reshape(*Z.shape, *self.output_shape)), variance)
+
+    def _slopes(self, Z: Array, columns: int) -> tuple[Array, Array]:
+        """Along the first so many columns: the means (m, columns, t), and the variances as the user gets them."""
+        self._require_same_code()
+
+        def along(_: None, direction: Array) -> tuple[None, Array]:
+            part = slope(posterior.portable(), direction)
+            both = to_numpy(posterior.map_rows(partial(_part_moments, posterior, cache, part), Z, cache))
+            if not callable(self.model.mean):
+                return None, both
+            at, outputs = self.model.mean_at, both.shape[1] - 1
+            own = function_at(lambda Z: jax.jvp(lambda Z: at(Z, outputs), (Z,), (0 * Z + direction,))[1], Z)
+            return None, xp.column_stack([both[:, :-1] + own, both[:, -1]]).astype(both.dtype)
+
+        with self._with_cache(Z) as (posterior, cache):
+            found = scan(along, None, np.eye(columns, Z.shape[1], dtype=widest()))[1].swapaxes(0, 1)
+        return require_finite_result(found, "A slope")[..., :-1], self._scaled(found[..., -1])
+
+    @entry_point
+    def update(self, X: Any, y: Any = None, sample_weight: Any = None, *, gradients: Any = None) -> Fit:
+        """The fit to its rows and these, with the same parameters, in O(n²) a row. This fit stays as it is.
+
+        The result has room to spare, so further updates keep its shapes and reuse compiled code until that is used up.
+        Under a JAX transform it cannot grow, and holds NaN if it would have to: see `with_capacity`.
+
+        Examples:
+            >>> import kernax as kx
+            >>> kx.Ridge(kx.RBF(), lam=2.0).fit([0.0], [3.0]).update([0.0], [5.0]).predict([0.0]).round(6)
+            array([2.])
+        """
+        if gradients is not None:
+            raise ValueError("This fit was made without gradients. Give it gradients= too, NaN if none is measured.")
+        self._checked(X, "X")
+        self._require_same_code()
+        data = Data.checked(X, y, sample_weight)[0]
+        data = data._replace(y=self.model.likelihood.checked(data.y))
+        if data.y.shape[1] != np.prod(self.output_shape):
+            raise ValueError(f"y has {data.y.shape[1]} outputs, but the fit has {int(np.prod(self.output_shape))}.")
+        return self._with_same_code(updates.updated(self, data))
+
+    @entry_point
+    def with_capacity(self, rows: int) -> Fit:
+        """This fit, with room for `update` to bring it to so many rows, as `lax.scan` needs.
+
+        Up to a capacity of 1,024, its shapes do not depend on how many rows it has, so new fits reuse code too.
+        """
+        return self._with_same_code(updates.with_capacity(self, rows))
+
+    def _with_same_code(self, fit: Fit) -> Fit:
+        if code := _REMEMBERED.get((id(self), "code")):
+            fit._remembered("code", lambda: code)
+        return fit
+
+    def _counted(self) -> Fit:
+        """With its rows in `input_shape`, if they are one known number."""
+        if self.filled is None or (rows := concrete(self.filled)) is None or rows.ndim:
+            return self
+        return replace(self, input_shape=(int(rows), self.input_shape[1]), filled=None)
+
+    def _trimmed(self) -> Fit:
+        """The same, without its spare room."""
+        if (fit := self._counted()) is self:
+            return self
+        return replace(fit, posterior=self._pinned_posterior().trimmed(fit.rows), cache=None)
+
+    @entry_point
+    def paths(self, key: Any, count: int = 1, frequencies: int = Paths.FREQUENCIES) -> Any:
+        """Draw `count` functions, as one pytree that takes Z (m, d) and gives (count, m) or (count, m, t).
+
+        A draw's value at a point does not depend on the other points, takes O(n + frequencies), and is differentiable.
+        Their mean is exact. Their variance is off by about 2 / √frequencies of itself. `key` is as in `sample`.
+
+        Examples:
+            >>> import kernax as kx
+            >>> draws = kx.Ridge(kx.RBF(), lam=1e-8).fit([0.0], [3.0]).paths(0, 2)
+            >>> draws([0.0]).round(2)
+            array([[3.],
+                   [3.]])
+        """
+        paths = Paths.of(self, key, count, frequencies)
+        self._with_same_code(paths.fit)
+        return paths
 
     @entry_point
     def variance(self, Z: Any, noise: bool = False, sample_weight: Any = None) -> Array:
@@ -360,6 +343,11 @@ class Fit(Module):
             for part in parts(posterior.portable(), about):
                 both = posterior.map_rows(partial(_part_moments, posterior, cache, part), Z, cache)
                 found.append(require_finite_result(both, "A component"))
+        if callable(self.model.mean):
+            self._require_same_code()
+            mean = self.model.with_mean(Z, 0 * both[:, :-1])
+            mean = mean if about is None else mean - self.model.mean_at(about, mean.shape[1]).mean(axis=0)
+            found.append(xp.column_stack([mean, 0 * both[:, -1]]))
         names = [*map(str, self.model.kernel.additive_terms()), "mean"]
         return [
             Component(name, self._per_output(both[:, :-1]), self._scaled(both[:, -1]))
@@ -395,9 +383,8 @@ class Fit(Module):
         return not isinstance(self.report.ok, jax.Array)
 
     def _laid_out(self, Z: Array, cache: Any = None) -> Posterior:
-        """The posterior for the present engine, sent to the device once if several chunks will use it."""
-        posterior = self._pinned_posterior().laid_out(cache)
-        return resident(posterior) if len(Z) > 512 else posterior
+        """The posterior for the present engine."""
+        return _sent(self._pinned_posterior().laid_out(cache), Z)
 
     def _pinned_posterior(self) -> Posterior:
         """A fit that was loaded is held to the user's code as it first finds it."""
@@ -416,23 +403,22 @@ class Fit(Module):
     def _probe(self) -> np.ndarray | None:
         """What the user's code in the model gives at a few rows, by which a file knows it again."""
         model, columns = self.model, self.input_shape[1]
-        if model.lam.ndim or (model.kernel.is_closed() and model.likelihood.is_closed()):
+        if model.lam.ndim or (model.kernel.is_closed() and model.likelihood.is_closed() and not callable(model.mean)):
             return None
         X = np.asarray(getattr(self.posterior, "X", np.linspace(0.1, 0.9, 3 * columns).reshape(3, -1))[:3], float)
         with np.errstate(all="ignore"):
             values = (
                 self._pinned_model().kernel.block(X, X, X.dtype),
                 model.likelihood.own_formula(X, np.full((len(X), 1), 0.5)),
+                model.mean_at(X, self.posterior.outputs) if callable(model.mean) else (),
             )
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(values)])
 
     def _portable(self) -> Fit:
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
-        structure = jax.tree.structure(self.model.kernel)
-        posterior = self.posterior.portable().map_kernel(
-            lambda own: jax.tree.unflatten(structure, jax.tree.leaves(own))
-        )
-        return replace(self, cache=None, posterior=posterior)
+        structure, fit = jax.tree.structure(self.model.kernel), self._trimmed()
+        posterior = fit.posterior.portable().map_kernel(lambda own: jax.tree.unflatten(structure, jax.tree.leaves(own)))
+        return replace(fit, cache=None, posterior=posterior)
 
     def _remembered[T](self, name: str, build: Callable[[], T]) -> T:
         """What `build` gave when first asked. It is kept outside the pytree, whose structure must not change."""
@@ -476,7 +462,9 @@ class Fit(Module):
         return replace(self)
 
     def __deepcopy__(self, memo: dict) -> Fit:
-        return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), replace(self, cache=None))
+        return jax.tree.map(
+            lambda leaf: copy.deepcopy(leaf, memo), replace(self, cache=None) if self.filled is None else self
+        )
 
     def __repr__(self) -> str:
-        return f"Fit({self.model}, rows={self.input_shape[0]}, {self.report})"
+        return f"Fit({self.model}, rows={self.rows}, {self.report})"
