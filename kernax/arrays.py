@@ -111,6 +111,11 @@ def safe_sqrt(value: Array) -> Array:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, value)))
 
 
+def nonzero_or(value: Any, default: Any) -> Any:
+    """`value or default`, for a value that may be traced."""
+    return xp.where(value != 0, value, default)[()]
+
+
 def dot(left: Array, right: Array) -> Array:
     """The matrix product at full precision. NVIDIA cards otherwise round float32 operands to TF32."""
     if transforming():

@@ -13,6 +13,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
+from jax.custom_batching import sequential_vmap
 
 from kernax.arrays import Array, concrete, transforming
 from kernax.device import host_device, on_cpu
@@ -108,6 +110,15 @@ def call_on_host(function: Callable[..., np.ndarray], result: jax.ShapeDtypeStru
     bits = jax.eval_shape(as_bits, result)
     passed = jax.pure_callback(call, bits, *map(as_bits, leaves), vmap_method="sequential")
     return jax.lax.bitcast_convert_type(passed, result.dtype)
+
+
+def in_turn[T](compute: Callable[[], T]) -> T:
+    """What `compute` gives. On a CPU, `vmap` makes a loop of it: small matrices then stay in the cache."""
+    if not on_cpu():
+        return compute()
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    results = sequential_vmap(lambda read: eval_jaxpr(traced.jaxpr, read))(list(traced.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def resident[T](tree: T) -> T:

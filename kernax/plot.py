@@ -323,7 +323,8 @@ def _held_out(estimator: Any, output: int) -> list[np.ndarray]:
     summary = estimator.summary()
     if summary.residuals is None:
         raise ValueError(f"This {type(estimator).__name__} has no held-out intervals to check.")
-    return [_output(values, output) for values in (summary.predictions, summary.residuals, summary.covered)]
+    columns = [_output(values, output) for values in (summary.predictions, summary.residuals, summary.covered)]
+    return [column[~np.isnan(columns[1])] for column in columns]
 
 
 def residuals(estimator: Any, *, output: int = 0, ax: Axes | None = None) -> Axes:

@@ -34,7 +34,7 @@ class Backtest(NamedTuple):
 
 
 def backtest(estimator: Any) -> Backtest | None:
-    """None if no column holds times, or if they are too few. It is computed once for each fit."""
+    """None if no column holds times, if they are too few, or if y has blanks. It is computed once."""
     known = vars(estimator).get("_backtest")
     if known is None or known[0] is not estimator.members_:
         estimator._backtest = known = estimator.members_, _run(estimator)
@@ -42,7 +42,7 @@ def backtest(estimator: Any) -> Backtest | None:
 
 
 def _run(estimator: Any) -> Backtest | None:
-    if (column := estimator.time_column_) is None or estimator.tuning_ is None:
+    if (column := estimator.time_column_) is None or estimator.tuning_ is None or hasattr(estimator, "blanks_"):
         return None
     table = estimator.sample_._replace(X=estimator.inputs_.decode(estimator.sample_.X, len(estimator.columns_)))
     times = np.unique(table.X[:, column])

@@ -9,7 +9,7 @@ from sklearn.utils import check_random_state
 
 from kernax.arrays import Array
 from kernax.checks import require_same_index
-from kernax.estimators import curves
+from kernax.estimators import curves, shared_outputs
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.member import Member, bent
 from kernax.estimators.nested import NestedKernelParameters
@@ -19,7 +19,7 @@ from kernax.estimators.timeline import time_column
 from kernax.estimators.validation import check_columns, require_fitted
 from kernax.kernels import Kernel
 from kernax.likelihoods import Likelihood
-from kernax.model import Fit
+from kernax.model import Fit, Ridge
 from kernax.objectives import Objective
 from kernax.parameters import replace
 from kernax.precision import entry_point
@@ -146,7 +146,7 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.tuning_: TuneResult | None = None
         job = Job(self, rows._replace(weight=rows.weight / mean_weight), y, list(held))
         self.inputs_, self.time_column_ = job.inputs, time_column(self.columns_, rows.X)
-        self.sample_ = job.rows.sample(SAMPLE_ROWS, self.seed_)
+        self.sample_ = job.rows.sample(SAMPLE_ROWS // (rows.y.shape[1] if hasattr(self, "blanks_") else 1), self.seed_)
         try:
             chosen = self._choose(job)
         except KeyboardInterrupt:
@@ -165,9 +165,9 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
             (design, model), left_out = tuned.with_fixed_bend()[:2], tuned.left_out
             if self.solver is None and not model.solver.is_sequential:
                 fits = 1 if model.likelihood.core.is_conjugate else _NEWTON_STEPS
-                model = replace(model, solver=planner.affordable(model.kernel, len(rows.X), rows.X.shape[1], fits))
+                model = replace(model, solver=self._affordable(model, rows, fits))
             with show_progress(self.progress):
-                fit = model.fit(bent(design.bend, rows.X), self._model_targets(rows.y, model.likelihood), rows.weight)
+                fit = model.fit(bent(design.bend, rows.X), self._training_targets(rows, model.likelihood), rows.weight)
             left_out = left_out if left_out is not None and len(left_out.mean) == len(self.sample_.X) else None
             members.append(Member(design.words, fit, design.bend, share, left_out, interval_share, calibration))
         self.members_ = tuple(members)
@@ -176,10 +176,25 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         """The y of merged rows, as a model with this likelihood sees it."""
         return y
 
+    def _measured(self, rows: Rows) -> np.ndarray:
+        """Which entries of their y were not blank."""
+        return ~self.blanks_[rows.position] if hasattr(self, "blanks_") else np.ones(rows.y.shape, bool)
+
+    def _training_targets(self, rows: Rows, likelihood: Likelihood) -> np.ndarray:
+        """`_model_targets`, with any blanks."""
+        y = self._model_targets(rows.y, likelihood)
+        return np.where(self._measured(rows), y, np.nan) if hasattr(self, "blanks_") else y
+
+    def _affordable(self, model: Ridge, rows: Rows, fits: int = 1) -> Solver:
+        count = len(rows.X) if model.outputs is None else int(np.count_nonzero(self._measured(rows)))
+        return planner.affordable(model.kernel, count, rows.X.shape[1] + (model.outputs is not None), fits)
+
     @entry_point
     def _left_out(self, member: Member) -> LeftOut | None:
         """Computed when first needed. None with one row or group, or if the system is singular."""
         X, y, weight, _, groups = self.sample_
+        if member.left_out is None and member.fit.model.outputs is not None and len(X) > 1:
+            member.left_out = shared_outputs.left_out(self, member.fit.model, member.bend)
         if member.left_out is None and len(X if groups is None else np.unique(groups)) > 1:
             model = member.fit._pinned_model()
             if self.solver is None or model.solver.iterates:

@@ -50,14 +50,16 @@ def of_regressor(estimator: Any) -> Summary:
     per_row: dict[str, np.ndarray] = {}
     if held is not None:
         (predictions, forecasts), spread = held, moments(sample.y, sample.weight)[1]
-        residuals = sample.y - predictions
+        measured = estimator._measured(sample)
+        residuals, share = (sample.y - predictions) * measured, sample.mean(measured)
         error, baseline = (
-            outcome.unit * np.sqrt(sample.mean((e / outcome.unit) ** 2)) for e in (residuals, _from_mean(sample))
+            outcome.unit * np.sqrt(sample.mean((e / outcome.unit) ** 2) / share)
+            for e in (residuals, _from_mean(sample))
         )
         low, high = predictor.quantiles(forecasts, ndtri([[[0.025]], [[0.975]]]) * (1 + 1e-9), True)
         covered = (low <= sample.y) & (sample.y <= high)
         z = residuals / sum(share * forecast.deviation() for share, forecast in forecasts)
-        figures |= {"error": error, "baseline_error": baseline, "coverage": covered.mean(axis=0)}
+        figures |= {"error": error, "baseline_error": baseline, "coverage": covered.mean(axis=0, where=measured)}
         facts += [
             (f"{_held_words(sample)} RMSE", f"{_listed(error)}, against {_listed(baseline)} for the mean"),
             ("95% intervals cover", f"{_listed(figures['coverage'], '.1%')} of {_held_words(sample)} errors"),
@@ -79,7 +81,8 @@ def of_regressor(estimator: Any) -> Summary:
         )
         useless = (spread > 0) & ((own > _NO_GAIN**2 * by_mean) | (rest > 0.5))
         trouble = list(_regression_trouble(relative, sizes / widening, sample.position, useless, widening))
-        per_row = {"standardized_residuals": z, "predictions": predictions, "residuals": residuals, "covered": covered}
+        per_row = {"standardized_residuals": z, "predictions": predictions, "residuals": residuals}
+        per_row = {name: np.where(measured, value, np.nan) for name, value in per_row.items()} | {"covered": covered}
     shaped = {name: value.reshape(estimator.output_shape_)[()] for name, value in figures.items()}
     order = np.argsort(sample.position)
     shaped |= {name: value[order].reshape(len(order), *estimator.output_shape_) for name, value in per_row.items()}
@@ -165,7 +168,7 @@ def _summary(estimator: Any, facts: list, trouble: list[str], relative_error: fl
     fit, sample, inputs, columns = estimator.fit_, estimator.sample_, estimator.inputs_, estimator.columns_
     given, distinct = estimator.row_counts_
     # The groups of training may be one more column.
-    count, size = len(columns) + 1, sum(member.fit.posterior.size for member in estimator.members_)
+    count, size = len(columns) + 1, sum(member.fit._basis_size for member in estimator.members_)
     scaled = sample._replace(y=estimator._model_targets(sample.y, Gaussian()))
     effects = relevance(estimator._response, size, scaled, inputs.source, len(columns), estimator.seed_)
     scales = _lengthscales(estimator, count)[:-1]
@@ -269,6 +272,7 @@ def _member_fact(estimator: Any, member: Member) -> tuple[str, str]:
         words = str(model.kernel) if model.scale == 1 else f"{model.scale:.4g} * ({model.kernel})"
     is_classifier = hasattr(estimator, "classes_")
     how = "least squares on the classes" if is_classifier and model.likelihood.is_plain else model.likelihood.words()
+    how += "" if model.outputs is None else ", with outputs that inform one another"
     if len(estimator.members_) == 1 and member.share == 1:
         return "model", f"{words}; {how}"
     intervals = "" if is_classifier else f", {member.interval_share:.0%} of the intervals"

@@ -119,11 +119,13 @@ class Job:
     def tune_as_told(self, start: Candidate, objective: Objective, **options: Any) -> Candidate:
         """Tune on all the rows with the user's solver, and with the user's objective if there is one."""
         estimator, model, rows = self.estimator, start.model, self.rows
-        rows = rows._replace(X=bent(start.design.bend, rows.X), y=estimator._model_targets(rows.y, model.likelihood))
-        solver = planner.affordable(model.kernel, *rows.X.shape) if estimator.solver is None else estimator.solver
-        model = type(model)(model.kernel, model.lam, model.mean, solver, likelihood=model.likelihood)
+        rows = rows._replace(X=bent(start.design.bend, rows.X), y=estimator._training_targets(rows, model.likelihood))
+        solver = estimator._affordable(model, rows) if estimator.solver is None else estimator.solver
+        model = type(model)(
+            model.kernel, model.lam, model.mean, solver, likelihood=model.likelihood, outputs=model.outputs
+        )
         model = replace(model, solver=solver.map_points(partial(self._encode_argument, name="centers")))
-        if estimator.solver is not None:
+        if estimator.solver is not None and model.outputs is None:
             # Tuning would work on a subset, and only then find that the fit is too large.
             entry_point(lambda: (seen := model.observing(*rows[:3]))[0].plan(seen[1], "fit"))()
         objective = objective if estimator.objective is None else estimator.objective
@@ -145,7 +147,11 @@ class Job:
             *(p.path for p in parameters({"solver": model.solver})),
         ]
         tuned = self._tune(start._replace(model=model), rows, objective=objective, **options)
-        if self.is_large or len(rows.X if rows.groups is None else np.unique(rows.groups)) < 2:
+        if (
+            self.is_large
+            or model.outputs is not None
+            or len(rows.X if rows.groups is None else np.unique(rows.groups)) < 2
+        ):
             return tuned
         exact = replace(tuned.model, solver=Auto()) if solver.iterates else tuned.model
         return tuned._replace(left_out=self.trials.judged(tuned._replace(model=exact)).left_out)
@@ -156,8 +162,10 @@ class Job:
         data = model.working(Data(X, self.estimator._model_targets(self.rows.y, model.likelihood), self.rows.weight))
         return replace(model, likelihood=Gaussian()), Data(*map(np.asarray, data))
 
-    def tune_on_all(self, candidate: Candidate, solver: Solver | None = None, tol: float = _FURTHER_TOL) -> Candidate:
-        """Go on from a trial with the rest of a large table. Its bend and its likelihood stay as they are."""
+    def tune_on_all(
+        self, candidate: Candidate, solver: Solver | None = None, tol: float = _FURTHER_TOL, most: int | None = None
+    ) -> Candidate:
+        """Go on from a trial with all of a large table, or `most` rows. Its bend and likelihood stay as they are."""
         model = (candidate := candidate.with_fixed_bend()).model
         if not model.likelihood.core.is_conjugate:
             return candidate
@@ -166,7 +174,12 @@ class Job:
         plain = replace(plain, solver=solver or planner.affordable(model.kernel, *X.shape))
         start = candidate._replace(model=plain, priors={"lam": candidate.priors["lam"]})
         try:
-            self._tune(start, self.rows._replace(X=X, y=y, weight=weight), starts=0, tol=tol)
+            self._tune(
+                start,
+                self.rows._replace(X=X, y=y, weight=weight).sample(most or len(X), self.trials.seed),
+                starts=0,
+                tol=tol,
+            )
         finally:
             latest = self.trials.current or candidate
             self.trials.current = latest._replace(model=replace(latest.model, likelihood=model.likelihood))

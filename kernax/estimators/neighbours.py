@@ -1,9 +1,11 @@
 """Whether a large table is served by each row's neighbours, by centres or by an exact fit, from held-out errors."""
 
+from itertools import compress
+
 import numpy as np
 
 from kernax.estimators.job import Job
-from kernax.estimators.rows import Rows
+from kernax.estimators.regression_trials import RegressionTrials
 from kernax.estimators.stacking import tempered
 from kernax.estimators.trials import Candidate
 from kernax.model import Ridge
@@ -13,8 +15,12 @@ from kernax.solvers import Nystrom, Solver, SolverError, Vecchia, planner
 from kernax.solvers.rows import Data
 from kernax.tuning.local import LeftOut
 
-# Past the second, passes over every row would take longer than a subset and centres do.
-_MOST_TUNED_EXACTLY, _MOST_ROWS = 8192, 131_072
+# Past the second, a few passes over every row take many times as long as a subset and centres do.
+_MOST_TUNED_EXACTLY, _MOST_ROWS = 8192, 1_000_000
+
+# Models are first tuned on these many random rows, where that is at most half. One whose error is then this many times
+# the best one's goes no further.
+_STAGES, _BEHIND = (16_384, 65_536, 262_144), 1.05
 
 # Tuning goes on until a step would gain a thousandth of a nat for each row.
 _TOL = 4.0
@@ -74,16 +80,25 @@ def _solver_for(model: Ridge, data: Data, seed: int) -> Solver:
     return _MANY if _error_ratio(held, many, few) < 1 - _WORTH_MORE else _FEW
 
 
-def tuned(job: Job, candidates: list[Candidate], sample: Rows) -> list[Candidate]:
-    """Each tuned on all the rows by their neighbours, with the solver for its fit, and judged at the `sample`."""
-    ends = [job.tune_on_all(candidate, _FEW, _TOL) for candidate in candidates]
+def tuned(job: Job, candidates: list[Candidate], search: RegressionTrials) -> list[Candidate]:
+    """Those worth it, tuned on all the rows by their neighbours, each with the solver for its fit.
+
+    They are judged at the rows of `search`, each from all the others.
+    """
+    sample = search.trials.rows
+    rows = np.flatnonzero(np.isin(job.rows.position, sample.position))
+
+    def judged(candidate: Candidate, solver: Vecchia) -> Candidate:
+        y = job.estimator._model_targets(sample.y, candidate.model.likelihood)
+        return candidate._replace(y=y, left_out=_left_out(*job.on_all(candidate), rows, solver))
+
+    for count in (count for count in _STAGES if 2 * count <= len(job.rows.X)):
+        candidates = [job.tune_on_all(each, _FEW, _TOL, count) for each in candidates]
+        if len(candidates) > 1:
+            errors = np.column_stack([search.errors(judged(each, _FEW)) for each in candidates])
+            squares = tempered(errors, sample.weight) @ errors**2
+            candidates = list(compress(candidates, ~(squares > _BEHIND**2 * squares.min())))
+    ends = [job.tune_on_all(each, _FEW, _TOL) for each in candidates]
     solver = _solver_for(*job.on_all(ends[0]), job.trials.seed)
-    rows, judge = np.flatnonzero(np.isin(job.rows.position, sample.position)), _MANY if solver is _MANY else _FEW
-    return [
-        each._replace(
-            model=replace(each.model, solver=solver),
-            y=job.estimator._model_targets(sample.y, each.model.likelihood),
-            left_out=_left_out(*job.on_all(each), rows, judge),
-        )
-        for each in ends
-    ]
+    ends = [judged(each, _MANY if solver is _MANY else _FEW) for each in ends]
+    return [each._replace(model=replace(each.model, solver=solver)) for each in ends]

@@ -40,6 +40,9 @@ class Predictor:
         if not held.likelihood.has_noise or not (chosen or held.likelihood.core.is_conjugate):
             return None
         z, (mean, variance, noise) = held.errors(self.sample.y), held.latent
+        if not (measured := self.estimator._measured(self.sample)).all():
+            each = (normal_scatter(own[seen, None], is_whole) for own, seen in zip(z.T, measured.T, strict=True))
+            return Scatter(np.concatenate([scatter.factor for scatter in each]))
         if chosen and z.shape[1] == 1:
             return fitted_scatter(z, np.asarray(mean), float(np.median(variance + noise)) ** 0.5, is_whole)
         return normal_scatter(z, is_whole)

@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 
 from kernax.checks import as_levels, as_numbers, as_weights
-from kernax.estimators import diagnosis, neighbours, series, stacking
+from kernax.estimators import diagnosis, neighbours, series, shared_outputs, stacking
 from kernax.estimators.base import TunedEstimator
 from kernax.estimators.job import Chosen, Job
 from kernax.estimators.outcome import Outcome
@@ -89,7 +89,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         self.likelihood = likelihood
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, y_error: Any = None) -> Self:
-        """Fit to X (n, d) and y (n,) or (n, t).
+        """Fit to X (n, d) and y (n,) or (n, t). If some of several outputs have blanks, the outputs inform one another.
 
         Args:
             sample_weight: A row's noise variance is inversely proportional to its weight.
@@ -98,12 +98,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
                 is y_error² / sample_weight.
         """
         table = self._read_training_table(X, y=y, sample_weight=sample_weight, groups=groups, y_error=y_error)
-        y = numeric_targets(self, y, len(table))
+        y = numeric_targets(self, y, len(table), blanks=True)
         if not (isinstance(self.likelihood, Likelihood) or self.likelihood == "auto"):
             raise ValueError(
                 f'likelihood must be "auto" or a likelihood such as kernax.Poisson(), got {self.likelihood!r}.'
             )
         targets, weight = y.reshape(len(y), -1), np.asarray(as_weights(sample_weight, len(y)), float)
+        if (blanks := np.isnan(targets)).any():
+            self.blanks_, (targets, weight) = blanks, shared_outputs.filled(targets, weight)
         if isinstance(self.likelihood, Categorical):
             raise ValueError("likelihood: for classes, use KernelClassifier.")
         if isinstance(self.likelihood, Likelihood):
@@ -112,7 +114,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         table = self._without_row_index(table, targets[:, 0])
         rows = merge_copies(table, targets, weight, group_codes(groups, len(y)))
         self.output_shape_, self.known_errors_ = y.shape[1:], y_error is not None
-        self._fit_rows(rows, y)
+        self._fit_rows(rows, targets.reshape(y.shape))
         return self
 
     def _fit_rows(self, rows: Rows, y: np.ndarray) -> None:
@@ -169,6 +171,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         lam = float(1 / self.mean_weight_ / self.outcome_.unit[0] ** 2) if self.known_errors_ else None
         units = len(rows.X if rows.groups is None else np.unique(rows.groups))
         if len(job.y) > 1 and likelihood.has_noise and not np.ptp(job.rows.y, axis=0).any():
+            vars(self).pop("blanks_", None)
             # A constant has no error, unless one was stated.
             scatter = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2 if lam is None else 1.0))
             return [Chosen(self._tune_one(job, likelihood, lam), calibration=scatter)]
@@ -178,6 +181,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         job.find_terms()
         if job.doubt is not None:
             self.outcome_ = self.outcome_.reaching(_TABLE_REACH)
+        if hasattr(self, "blanks_"):
+            return shared_outputs.choose(job, likelihood)
         if job.is_steered or rows.y.shape[1] > 1 or min(len(rows.X), 4 * units) < _ROWS_TO_CHOOSE or not np.ptp(rows.y):
             return [Chosen(self._tune_one(job, likelihood, lam))]
         search = RegressionTrials(job.trials, job.designer, self.outcome_, rows.y)
@@ -199,8 +204,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         """Warps and directions that suit the trial's few rows may hide finer detail, so the first model goes on too."""
         first = [each for each in job.trials.found[:1] if each is not flexible]
         trials = Trials(self.sample_, (), self.progress, self.seed_)
-        trials.found = neighbours.tuned(job, [flexible, *first], self.sample_)
         search = RegressionTrials(trials, job.designer, self.outcome_, self.sample_.y)
+        trials.found = neighbours.tuned(job, [flexible, *first], search)
         if trials.found[0].model.solver.is_sequential:
             return self._weighed(search, 1.0)
         return [Chosen(cast(Candidate, search.best(*trials.found))._replace(left_out=None))]
@@ -268,7 +273,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         low, high = (
             predictor.quantiles(held[1], ndtri((1 + sign * levels) / 2)[:, None, None], True) for sign in (-1, 1)
         )
-        return np.mean((low <= self.sample_.y) & (self.sample_.y <= high), axis=(1, 2))
+        return np.mean(
+            (low <= self.sample_.y) & (self.sample_.y <= high), axis=(1, 2), where=self._measured(self.sample_)
+        )
 
     def _new_weights(self, sample_weight: Any, rows: int, noise: bool) -> np.ndarray:
         if sample_weight is not None and not noise:

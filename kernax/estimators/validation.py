@@ -42,10 +42,11 @@ def require_targets(estimator: Any, y: Any) -> None:
         raise ValueError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
 
 
-def numeric_targets(estimator: Any, y: Any, rows: int) -> np.ndarray:
-    """y as finite float64, (n,) or (n, t)."""
+def numeric_targets(estimator: Any, y: Any, rows: int, blanks: bool = False) -> np.ndarray:
+    """y as float64, (n,) or (n, t). It is finite, but where `blanks` are allowed among several outputs."""
     require_targets(estimator, y)
-    return np.asarray(as_targets(y, rows), np.float64)
+    y = as_targets(y, rows, blanks=blanks)
+    return np.asarray(as_targets(y, rows) if blanks and y.size == rows else y, np.float64)
 
 
 def group_codes(groups: Any, rows: int) -> np.ndarray | None:

@@ -91,7 +91,7 @@ class Constant(Kernel):
         return [Mode(np.ones((1, 1), x.dtype), scalar(self, "value", x.dtype).reshape(1, 1))]
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
-        return replace(self, value=np.full_like(self.value, guess.variance)), guess.variance
+        return replace(self, value=xp.full_like(self.value, guess.variance)), guess.variance
 
 
 class Sum(Kernel):

@@ -24,6 +24,9 @@ from kernax.kernels.waves import Frequencies, Waves
 # Steps, in spreads of the inputs, at one of which differences must bear out a user's kernel, and how closely.
 _STEPS, _AGREEMENT = 10.0 ** -np.arange(1, 7), 0.01
 
+# A tile costs about so many of the plain kernel's.
+_PASSES = 5
+
 # Rows from which the size of the slopes is guessed.
 _GUESS_ROWS = 256
 
@@ -57,6 +60,9 @@ class WithSlopes(Stacked):
 
     def diagonal(self, X: Array, dtype: DTypeLike) -> Array:
         return _own(self.kernel, self.channels.split(X), dtype)
+
+    def host_cost(self, columns: int) -> float:
+        return _PASSES * super().host_cost(columns)
 
     def waves(self, X: Array, anchors: Array, frequencies: Frequencies) -> list[Waves]:
         return [Waves(self.channels.read(lambda points: frequencies.matrix(self.kernel, points, anchors[:, :-1]), X))]

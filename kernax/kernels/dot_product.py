@@ -1,12 +1,12 @@
 """Kernels of x·z, which have finitely many features."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
 from jax.typing import DTypeLike
 
-from kernax.arrays import Array, dot, xp
+from kernax.arrays import Array, dot, nonzero_or, xp
 from kernax.kernels.algebra import MOST_EXPONENT, power, power_feature_count, power_features
 from kernax.kernels.base import Features, Kernel, positive_integer, scalar
 from kernax.kernels.guess import Guess
@@ -22,8 +22,8 @@ def _affine_features(X: Array, scale: Array | float, offset: Array) -> Features:
     return xp.column_stack([X, xp.ones_like(X[:, 0])]), xp.append(xp.full(X.shape[1], scale, X.dtype), offset)
 
 
-def _typical_square(guess: Guess) -> float:
-    return float(np.mean(np.sum(guess.X**2, axis=1))) or 1.0
+def _typical_square(guess: Guess) -> Any:
+    return nonzero_or(xp.mean(xp.sum(guess.X**2, axis=1)), 1.0)
 
 
 class Linear(Kernel):
@@ -62,8 +62,8 @@ class Linear(Kernel):
             return replace(self, offset=np.where(self.offset > 0, square, 0.0)), float(
                 np.sum(guess.X.var(axis=0))
             ) or 1.0
-        offset = np.where(self.offset > 0, square * guess.factor(0.01, 3), 0.0)
-        return replace(self, offset=offset), square + offset.item()
+        offset = xp.where(self.offset > 0, square * guess.factor(0.01, 3), 0.0)
+        return replace(self, offset=offset), square + offset.sum()
 
 
 class Polynomial(Kernel):
@@ -111,5 +111,5 @@ class Polynomial(Kernel):
             scale = 2 * half / (float(np.sum(guess.X.var(axis=0))) or 1.0)
             offset = np.where(self.offset > 0, scale * _typical_square(guess), 0.0)
             return replace(self, scale=np.full_like(self.scale, scale), offset=offset), guess.variance
-        scale = np.full_like(self.scale, half / _typical_square(guess) * guess.factor(0.1, 2))
-        return replace(self, scale=scale, offset=np.where(self.offset > 0, half, 0.0)), guess.variance
+        scale = xp.full_like(self.scale, half / _typical_square(guess) * guess.factor(0.1, 2))
+        return replace(self, scale=scale, offset=xp.where(self.offset > 0, half, 0.0)), guess.variance

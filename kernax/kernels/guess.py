@@ -1,9 +1,10 @@
 """What a kernel is told about the data when `tune` asks it for starting values."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernax.arrays import xp
 from kernax.kernels.spectrum import Spectrum
 
 # Standard errors by which neighbours along a column must be correlated for it to count.
@@ -11,7 +12,7 @@ _SIGNIFICANT = 4
 
 
 class Guess(NamedTuple):
-    """A sample of the data, and a source of variety.
+    """A sample of the data, and a source of variety. The plain best guess of a kernel with no cycles is traceable.
 
     Attributes:
         X: (n, d), the inputs as this kernel sees them.
@@ -41,12 +42,12 @@ class Guess(NamedTuple):
         """1 for the best guess; otherwise a log-uniform draw from [low, high]."""
         return 1.0 if self.rng is None else float(np.exp(self.rng.uniform(np.log(low), np.log(high))))
 
-    def spread(self, shape: tuple[int, ...]) -> np.ndarray:
+    def spread(self, shape: tuple[int, ...]) -> Any:
         """Each column's standard deviation (1 if constant), or for shape () or (1,) their root mean square."""
         spread = (self.X - self.X[0]).std(axis=0)
         if shape != spread.shape:
-            spread = np.full(shape, np.sqrt(np.mean(spread**2)))
-        return np.where(spread > 0, spread, 1.0)
+            spread = xp.full(shape, xp.sqrt(xp.mean(spread**2)))
+        return xp.where(spread > 0, spread, 1.0)
 
     def lengthscale(self, typical: np.ndarray) -> np.ndarray:
         """A lengthscale near `typical`, which is one number or one per column. It varies down to the rows' spacing."""

@@ -50,7 +50,7 @@ class Mapped(Kernel):
         return self.kernel.position_units(np.asarray(self.transform(X)))
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
-        kernel, size = self.kernel.start(guess._replace(X=np.asarray(self.transform(guess.X))))
+        kernel, size = self.kernel.start(guess._replace(X=xp.asarray(self.transform(guess.X))))
         return replace(self, kernel=kernel), size
 
 

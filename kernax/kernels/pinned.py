@@ -12,6 +12,7 @@ import numpy as np
 
 from kernax.arrays import Array, transforming
 from kernax.kernels.base import Kernel
+from kernax.kernels.distance import small_tiles
 from kernax.kernels.input_maps import After, Mapped, with_floats_as
 from kernax.parameters import replace
 from kernax.precision import widest
@@ -107,6 +108,8 @@ class PinnedOwn(Pinned):
         return self.kernel.feature_count(columns)
 
 
+# Whatever tiles the caller is in, a snapshot takes the same ones.
+@small_tiles()
 def _formula(kernel: Kernel, columns: int, dtype: np.dtype) -> Snapshot:
     # Placeholders of fixed types, so that the snapshot is the same whether the leaves are numbers, arrays or traced.
     def blank(leaf: Any) -> Any:

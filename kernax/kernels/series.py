@@ -76,7 +76,7 @@ class RandomWalk(Kernel):
 
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # What varies within the data, however far away the origin is.
-        return self, float(np.linalg.norm(guess.spread(guess.X.shape[1:])))
+        return self, xp.linalg.norm(guess.spread(guess.X.shape[1:]))
 
 
 class Changepoint(Kernel):

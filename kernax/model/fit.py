@@ -29,6 +29,7 @@ from kernax.kernels.derivatives import require_smooth
 from kernax.kernels.matrices import laid_out
 from kernax.likelihoods.quadrature import Latent, by_chunks
 from kernax.linalg.sampling import draw_normal, require_room_for_draws
+from kernax.linalg.tiles import map_rows
 from kernax.model import updates
 from kernax.model.means import function_at
 from kernax.model.paths import Paths
@@ -58,6 +59,8 @@ def _program_unless_iterative(method: Callable) -> Callable:
 
 
 _mean = program(lambda posterior, Z: posterior.mean(Z))
+# Rows do not affect one another, so one pass in reverse gives every row's slope along every column.
+_mean_slopes = jax.jit(lambda posterior, Z: jax.jacrev(lambda Z: posterior.mean(Z).sum(axis=0))(Z).transpose(1, 2, 0))
 _variance = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z)[:, -1])
 _moments = _program_unless_iterative(lambda posterior, cache, Z: posterior.moments(cache, Z))
 _part_moments = _program_unless_iterative(lambda posterior, *arguments: posterior.part_moments(*arguments))
@@ -81,7 +84,7 @@ class Gradient(NamedTuple):
     """The mean and the variance of the function's slope along each column, each (m, d) or (m, d, t)."""
 
     mean: Array
-    variance: Array
+    variance: Any
 
 
 class Fit(Module):
@@ -196,10 +199,11 @@ class Fit(Module):
             return posterior.map_rows(partial(_mean, _sent(posterior.laid_out(), Z)), Z)
 
     @entry_point
-    def gradient(self, Z: Any) -> Gradient:
+    def gradient(self, Z: Any, variances: bool = True) -> Gradient:
         """The slopes of f at each row of Z (m, d), with their variances. The kernel must be smooth.
 
         Along column c, the mean is ∂k(z, X)/∂z_c · α, and the variance is as in `variance`, with ∂²k(z, z′)/∂z_c∂z′_c.
+        With `variances=False` they are None, and a row costs O(n) where it would cost O(n²d).
 
         Examples:
             >>> import kernax as kx
@@ -209,25 +213,31 @@ class Fit(Module):
         """
         Z = self._checked(Z)
         require_smooth(self._pinned_model().kernel, Z)
-        mean, variance = self._slopes(Z, Z.shape[1])
-        return Gradient(deliver(mean.reshape(*Z.shape, *self.output_shape)), variance)
+        return self._slopes(Z, Z.shape[1], variances)
 
-    def _slopes(self, Z: Array, columns: int) -> tuple[Array, Array]:
-        """Along the first so many columns: the means (m, columns, t), and the variances as the user gets them."""
+    def _slopes(self, Z: Array, columns: int, variances: bool) -> Gradient:
+        """Along the first so many columns."""
         self._require_same_code()
+        directions, outputs = np.eye(columns, Z.shape[1], dtype=widest()), self.posterior.outputs
 
         def along(_: None, direction: Array) -> tuple[None, Array]:
             part = slope(posterior.portable(), direction)
-            both = to_numpy(posterior.map_rows(partial(_part_moments, posterior, cache, part), Z, cache))
-            if not callable(self.model.mean):
-                return None, both
-            at, outputs = self.model.mean_at, both.shape[1] - 1
-            own = function_at(lambda Z: jax.jvp(lambda Z: at(Z, outputs), (Z,), (0 * Z + direction,))[1], Z)
-            return None, xp.column_stack([both[:, :-1] + own, both[:, -1]]).astype(both.dtype)
+            return None, posterior.map_rows(partial(_part_moments, posterior, cache, part), Z, cache)
 
-        with self._with_cache(Z) as (posterior, cache):
-            found = scan(along, None, np.eye(columns, Z.shape[1], dtype=widest()))[1].swapaxes(0, 1)
-        return require_finite_result(found, "A slope")[..., :-1], self._scaled(found[..., -1])
+        def of_mean(Z: Array) -> Array:
+            at = partial(self.model.mean_at, outputs=outputs)
+            return jax.vmap(lambda step: jax.jvp(at, (Z,), (0 * Z + step,))[1], out_axes=1)(directions)
+
+        if variances:
+            with self._with_cache(Z) as (posterior, cache):
+                found = scan(along, None, directions)[1].swapaxes(0, 1)
+        else:
+            with engine(host=False):
+                found = map_rows(partial(_mean_slopes, self._laid_out(Z)), Z, widest())[:, :columns]
+        found = require_finite_result(found, "A slope")
+        means = found[..., :outputs] + (function_at(of_mean, Z) if callable(self.model.mean) else 0)
+        means = deliver(means.astype(found.dtype).reshape(len(Z), columns, *self.output_shape))
+        return Gradient(means, self._scaled(found[..., -1]) if variances else None)
 
     @entry_point
     def update(self, X: Any, y: Any = None, sample_weight: Any = None, *, gradients: Any = None) -> Fit:
@@ -376,6 +386,10 @@ class Fit(Module):
         require_precision(self.model.dtype)
         require_same_columns(self.column_names, column_names(Z), name)
         return as_inputs(Z, name, self.input_shape[1])
+
+    @property
+    def _basis_size(self) -> int:
+        return self.posterior.size
 
     @property
     def _is_numpy(self) -> bool:

@@ -152,10 +152,11 @@ class Ridge(Parametrised):
 
     @entry_point
     def latent(self, X: Array, weight: Array, mean: Array, variance: Array) -> Latent:
-        """f and the noise at rows of this weight (m,), from f's mean (m, t) and its variance (m,) at scale 1."""
+        """f and the noise at rows of this weight (m,), from f's mean (m, t) and variance (m,) or (m, t) at scale 1."""
         scale, noise = self.latent_scale * xp.ones_like(mean), self.lam / self.likelihood.weights(X, weight)
-        variance = xp.minimum(variance[:, None] * scale, self.likelihood.most_variance)
-        return Latent(self.with_mean(X, mean).astype(scale.dtype), variance, noise[:, None] * scale)
+        variance = xp.minimum(variance.reshape(len(mean), -1) * scale, self.likelihood.most_variance)
+        noise = noise[:, None] * (1 if self.outputs is None else self.outputs.noise * self.outputs.unit**2)
+        return Latent(self.with_mean(X, mean).astype(scale.dtype), variance, noise * scale)
 
     def working(self, data: Data) -> Data:
         """The observed rows as the likelihood's core sees them."""

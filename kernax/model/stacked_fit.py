@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from kernax.arrays import Array, namespace
@@ -25,6 +26,10 @@ class StackedFit(Fit):
     @property
     def _channels(self) -> Channels:
         return self.posterior.model.likelihood.channels
+
+    @property
+    def _basis_size(self) -> int:
+        return self.posterior._basis_size * len(self._channels.predicted)
 
     def _rows(self, Z: Any, channels: np.ndarray | None = None, name: str = "Z") -> Array:
         return self._channels.rows(self._checked(Z, name), self._channels.predicted if channels is None else channels)
@@ -67,16 +72,16 @@ class StackedFit(Fit):
         return Latent(self._in_units(mean[:, 0], level=True), *(self._in_units(part[:, 0], 2) for part in variances))
 
     @entry_point
-    def gradient(self, Z: Any) -> Gradient:
-        rows, columns = len(self._checked(Z)), self.input_shape[1]
-        if self.model.outputs is None:
+    def gradient(self, Z: Any, variances: bool = True) -> Gradient:
+        (rows, columns), unit = self._checked(Z).shape, to_numpy(self._channels.unit)
+        if self.model.outputs is None and variances:
             both = self.posterior._latent_at(self._rows(Z, 1 + np.arange(columns)), None)[:2]
-            tables, unit = [part.reshape(rows, columns) for part in both], self._channels.unit[1:]
-        else:
+            return Gradient(*(deliver(part.reshape(rows, -1) * unit[1:] ** (1 + i)) for i, part in enumerate(both)))
+        if self.model.outputs is not None:
             require_smooth(self.posterior._pinned_model().kernel.kernel, self._checked(Z))
-            both = to_numpy(self.posterior._slopes(self._rows(Z), columns))
-            tables, unit = [part.reshape(rows, -1, columns).swapaxes(1, 2) for part in both], self._channels.unit
-        return Gradient(deliver(tables[0] * to_numpy(unit)), deliver(tables[1] * to_numpy(unit) ** 2))
+        both, unit = self.posterior._slopes(self._rows(Z), columns, variances), unit[self._channels.predicted]
+        mean, variance = jax.tree.map(lambda part: to_numpy(part).reshape(rows, -1, columns).swapaxes(1, 2), both)
+        return Gradient(self._shaped(mean * unit), self._shaped(variance * unit**2) if variances else None)
 
     @entry_point
     def components(self, Z: Any, about: Any = None) -> list[Component]:

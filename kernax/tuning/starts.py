@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from kernax.arrays import Array
+from kernax.arrays import Array, nonzero_or, xp
 from kernax.kernels.guess import Guess
 from kernax.parameters import parameters, replace
 from kernax.solvers.rows import Data
@@ -48,34 +49,33 @@ class Guesser:
 
     def __init__(self, space: Space, data: Data, rows: int, rng: np.random.Generator):
         self.space, self.rng, model = space, rng, space.template
-        data = Data(*(np.asarray(array[:_GUESS_ROWS], float) for array in data))
+        data = Data(*(xp.asarray(array[:_GUESS_ROWS], float) for array in data))
         if not model.likelihood.is_plain:
             model = space.model(space.vector(replace(model, likelihood=model.likelihood.start(data.y))))
-        self.model, (X, targets, weight) = model, map(np.asarray, model.working(data))
-        y = np.asarray(model.likelihood.core.guess(targets))
+        self.model, (X, targets, weight) = model, map(xp.asarray, model.working(data))
+        y = xp.asarray(model.likelihood.core.guess(targets))
         self.scale = model.scale
         if model.scale.size > 1 and space.slot("scale"):
-            sizes = np.mean((y - (model.trend != "zero") * y.mean(axis=0)) ** 2, axis=0)
-            self.scale = np.where(sizes > 0, sizes, model.scale)
-        y = y / np.sqrt(self.scale)
+            self.scale = nonzero_or(xp.mean((y - (model.trend != "zero") * y.mean(axis=0)) ** 2, axis=0), model.scale)
+        y = y / xp.sqrt(self.scale)
         centred = y - y.mean(axis=0)
-        self.signal = float(np.mean((y if model.trend == "zero" else centred) ** 2)) or 1.0
-        self.noise = 0.1 * (float(np.mean(centred**2)) or self.signal) * float(np.median(weight))
-        self.output = int(np.argmax(centred.var(axis=0)))
+        self.signal = nonzero_or(xp.mean((y if model.trend == "zero" else centred) ** 2), 1.0)
+        self.noise = 0.1 * nonzero_or(xp.mean(centred**2), self.signal) * (typical := xp.median(weight))
+        self.output: Any = xp.argmax(centred.var(axis=0))
         # Noisy rows would fill the spectrum.
-        trust = np.minimum(weight / np.median(weight), 1)
-        self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})
+        trust = xp.minimum(weight / typical, 1)
+        self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})  # type: ignore[arg-type]
 
     def vector(self, guess: Guess) -> np.ndarray:
         """The kernel's own start. A free `scale`, or without a noise a free λ, stands in for a missing amplitude."""
         model, has_noise = self.model, self.model.likelihood.has_noise
         free = self.space.slot("scale" if has_noise else "lam") is not None
         used = [] if guess.used is None else guess.used
-        penalty = 1.0 if has_noise else float(model.lam)
+        penalty = 1.0 if has_noise else model.lam[()]
         kernel, size = model.kernel.start(guess._replace(variance=1.0 if free else self.signal * penalty, used=used))
         rescale = self.signal / size if free else 1.0
-        lam = np.array((self.noise * guess.factor(1e-3, 3) if has_noise else 1) / rescale)
-        return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=np.asarray(self.scale * rescale)))
+        lam = xp.array((self.noise * guess.factor(1e-3, 3) if has_noise else 1) / rescale)
+        return self.space.vector(replace(model, kernel=kernel, lam=lam, scale=xp.asarray(self.scale * rescale)))
 
     def guesses(self, count: int) -> list[np.ndarray]:
         """The best guess, one at the data's finest scale if that differs, and varied ones."""

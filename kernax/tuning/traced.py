@@ -78,12 +78,9 @@ def _guesses(space: Space, data: Data, count: int, seed: int) -> Array:
 
     @entry_point
     def guess(space: Space, data: Data) -> np.ndarray:
-        if not np.all(data.weight):
-            data = data.subset(np.flatnonzero(data.weight))
-        if not (data.y.size and np.isfinite(data.X).all() and np.isfinite(data.y).all()):
+        if not (data.weight.all() and np.isfinite(data.X).all() and np.isfinite(data.y).all()):
             return np.full(result.shape, np.nan)
-        guesser = Guesser(space, data, len(data.X), np.random.default_rng(seed))
-        return np.array(guesser.guesses(count) if count > 1 else [guesser.vector(guesser.guess)])
+        return np.array(Guesser(space, data, len(data.X), np.random.default_rng(seed)).guesses(count))
 
     return call_on_host(guess, result, *lax.stop_gradient((replace(space, priors=(), snapshot=None), data)))
 
@@ -104,6 +101,9 @@ class _Descent:
 
     def model(self, vector: Array) -> Ridge:
         return model_at(self.space, self.loss, self.floor, vector)[0]
+
+    def value(self, vector: Array) -> Array:
+        return self.loss.in_nats(self.loss(self.model(vector)), self.reference)[0] + self.space.penalty(vector)
 
     def __call__(self, vector: Array) -> _Point:
         def expanded(vector: Array) -> Array:
@@ -155,6 +155,24 @@ class _Descent:
         return lax.while_loop(lambda state: state.status == _GOING, self.step, state)
 
 
+def _starts(descent: _Descent, data: Data, count: int | None, seed: int) -> Array:
+    """The vectors to follow, (starts, p)."""
+    space, model = descent.space, descent.space.template
+    given, rows = space.vector(model)[None], len(data.X)
+    # Guesses take every row at its word, so copies of the others stand in for those of weight zero.
+    index = jnp.argsort(data.weight == 0)[jnp.arange(rows) % jnp.count_nonzero(data.weight)]
+    data = lax.stop_gradient(Data(*(jnp.asarray(array)[index] for array in data)))
+    has_cycles = any(kernel.multimodal for kernel in model.kernel.nested_kernels())
+    if count is None and model.likelihood.is_plain and not (has_cycles or has_rival_optima(space)):
+        guesser = Guesser(space, data, rows, np.random.default_rng(seed))
+        both = jnp.vstack([given, guesser.vector(guesser.guess)])
+        return both[jnp.nan_to_num(lax.map(descent.value, both), nan=np.inf).argmin()][None]
+    # The host must not call back into JAX, as a user's code would.
+    if count == 0 or not (model.kernel.is_closed() and model.likelihood.is_closed()) or callable(model.mean):
+        return given
+    return jnp.vstack([given, _guesses(space, data, count or default_starts(space), seed)])
+
+
 def tune(
     model: Ridge,
     data: Data,
@@ -169,17 +187,12 @@ def tune(
     """`tune` for checked arguments. `settings` are those of `Space.of`."""
     space = _space(model, data, objective, settings)
     loss = objective.bind(replace(model, solver=Cholesky()) if model.solver.iterates else model, data, output_shape)
-    vectors, count = space.vector(model)[None], default_starts(space) if has_rival_optima(space) else 1
-    # The host must not call back into JAX, as a user's code would.
-    is_closed = model.kernel.is_closed() and model.likelihood.is_closed() and not callable(model.mean)
-    if (count := (count if starts is None else starts) * is_closed) and space.slots:
-        vectors = jnp.vstack([vectors, _guesses(space, data, count, seed)])
     tuned, first, converged, evaluations = model, loss(model), jnp.ones((), bool), jnp.ones((), int)
     last = first
     if space.slots:
         descent = _Descent(space, loss, tol, _MAX_STEPS if max_steps is None else max_steps)
         with full_precision():
-            ends = lax.map(descent.follow, vectors)
+            ends = lax.map(descent.follow, _starts(descent, data, starts, seed))
         best = jax.tree.map(lambda leaf: leaf[ends.point.value.argmin()], ends)
         tuned, last = descent.model(best.point.vector), best.point.loss
         converged, evaluations = best.status == _CONVERGED, ends.evaluations.sum()

@@ -11,6 +11,7 @@ import numpy as np
 from kernax.arrays import transforming
 from kernax.checks import require_at_most
 from kernax.device import TooLargeError
+from kernax.engine import in_turn
 from kernax.model import Ridge
 from kernax.model.stacked import Stack
 from kernax.objectives import MarginalLikelihood, Objective
@@ -79,8 +80,9 @@ def tune(
     An exact 0 stays 0. `scale` is tuned too where the kernel cannot set its own size. After an objective that scores
     predictions only, it is set to calibrate error bars.
 
-    Under `jit` or `vmap` it uses all the rows, and follows the given values and each of `starts` to its end, with no
-    races. A failure shows as a `loss` of NaN.
+    Under `jit` or `vmap` it uses all the rows and runs no races. It follows the given values and each of `starts` to
+    its end. By default, a kernel of one part takes one descent, from those values or a guess, whichever is better.
+    A failure shows as a `loss` of NaN.
 
     Args:
         model: Gives the structure, and values that compete with data-driven starts.
@@ -137,7 +139,9 @@ def tune(
                 "Under jit or vmap, tune takes its own steps. To use Optax there, step an objective yourself."
             )
         settings = {"frozen": patterns, "bounds": bounds or {}, "priors": priors or {}}
-        return traced.tune(model, data, output_shape, objective, settings, starts, max_steps, tol, seed)
+        return in_turn(
+            lambda: traced.tune(model, data, output_shape, objective, settings, starts, max_steps, tol, seed)
+        )
     # Faults of shape are reported here, by name, before any start is guessed.
     model.check_against(data)
     patterns += idle_parameters(model, data)

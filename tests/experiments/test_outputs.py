@@ -1,11 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 import kernax as kx
+from kernax import plot
+from kernax.estimators import KernelRegressor
 from tests.experiments.dense import condition, rbf, trend_basis
 
 rng = np.random.default_rng(0)
@@ -72,7 +75,8 @@ def test_draws_slopes_updates_and_files(y, tmp_path):
         errors = (draws.reshape(1000, -1) - means) / sizes
         assert_allclose(errors.T @ errors / 1000, covariance / np.outer(sizes, sizes), atol=0.25)
     differences = [(fit.predict(Z + step) - fit.predict(Z - step)) / 2e-5 for step in 1e-5 * np.eye(2)]
-    assert_allclose(fit.gradient(Z).mean, np.stack(differences, axis=1), rtol=1e-5)
+    for variances in (True, False):
+        assert_allclose(fit.gradient(Z, variances).mean, np.stack(differences, axis=1), rtol=1e-5)
     grown = model("constant").fit(X[:175], y[:175], WEIGHT[:175]).update(X[175:], y[175:], WEIGHT[175:])
     kx.save([fit, grown], tmp_path / "fits")
     for each in (grown, *kx.load(tmp_path / "fits")):
@@ -123,3 +127,25 @@ def test_traced_blanks_are_left_out(x64):
 def test_bad_input_is_named(outputs, y, message):
     with pytest.raises(ValueError, match=message):
         kx.Ridge(kx.RBF(), outputs=outputs).fit(X, y)
+
+
+def test_the_regressor_shares_outputs_when_y_has_blanks(tmp_path):
+    rng = np.random.default_rng(1)
+    points = rng.uniform(0, 4, (700, 2))
+    signal = np.sin(2 * points[:, 0]) * np.cos(2 * points[:, 1])
+    y = np.column_stack([signal, 5e3 - 300 * signal]) + [0.05, 30] * rng.normal(size=(700, 2))
+    table = pd.DataFrame(y[:150]).astype("Float64")
+    table.iloc[20:, 1], table.iloc[-1] = pd.NA, pd.NA
+    shared, alone = KernelRegressor().fit(points[:150], table), KernelRegressor().fit(points[:20], y[:20, 1])
+    errors = np.sqrt(np.mean((shared.predict(points[150:]) - y[150:]) ** 2, axis=0))
+    assert errors[1] < 0.5 * np.std(alone.predict(points[150:]) - y[150:, 1])
+    low, high = shared.predict_interval(points[150:])
+    assert_allclose(np.mean((low < y[150:]) & (y[150:] < high), axis=0), 0.94, atol=0.05)
+    summary = shared.summary()
+    assert_allclose(summary.error, errors, rtol=0.35)
+    assert_allclose(summary.noise, [0.05, 30], rtol=0.35)
+    assert np.isfinite(summary.residuals).sum(axis=0).tolist() == [149, 20]
+    assert "inform one another" in str(summary) and shared.sample_y(Z, 3).shape == (4, 2, 3)
+    assert len(plot.residuals(shared, output=1).collections[0].get_offsets()) <= 20
+    kx.save(shared, tmp_path / "model")
+    assert np.array_equal(kx.load(tmp_path / "model").predict_interval(Z), shared.predict_interval(Z))

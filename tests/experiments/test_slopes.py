@@ -29,6 +29,13 @@ class Cauchy(kx.Kernel):
         return 1 / (1 + jnp.sum((x - z) ** 2) / self.width**2)
 
 
+class Wrapping(kx.Kernel):
+    base: kx.Kernel
+
+    def block(self, X, Z, dtype):
+        return self.base.block(X, Z, dtype)
+
+
 def profiles(name, r2):
     """k and its first two derivatives in r²."""
     if name == "cauchy":
@@ -47,9 +54,10 @@ def joint(name, points, scale):
 
 
 def oracle(name, scale, mean, y, G, noise=(0.01, 0.03, 0.03, 0.03)):
-    points = np.vstack([X, Z])
+    # Slopes alone leave the level open, and a linear mean is then 0 at the centre of the measurements.
+    points, centre = np.vstack([X, Z]), np.average(X, axis=0, weights=np.isfinite(np.c_[y, G]).sum(axis=1))
     slopes = np.eye(4)[1:, : trend_basis(mean, X).shape[1]]
-    basis = np.vstack([np.vstack([row, slopes]) for row in trend_basis(mean, points - X.mean(axis=0))])
+    basis = np.vstack([np.vstack([row, slopes]) for row in trend_basis(mean, points - centre)])
     mean, covariance, loss = condition(joint(name, points, scale), basis, np.c_[y, G].ravel(), np.tile(noise, len(X)))
     return mean.reshape(-1, 4), covariance.diagonal().reshape(-1, 4), loss
 
@@ -57,6 +65,7 @@ def oracle(name, scale, mean, y, G, noise=(0.01, 0.03, 0.03, 0.03)):
 def assert_matches(fit, expected):
     assert_allclose(np.c_[fit.predict(Z), fit.gradient(Z).mean], expected[0], atol=1e-8)
     assert_allclose(np.c_[fit.variance(Z), fit.gradient(Z).variance], expected[1], atol=1e-8)
+    assert_allclose(fit.gradient(Z, variances=False).mean, expected[0][:, 1:], atol=1e-8)
 
 
 @pytest.mark.parametrize("mean", ["zero", "constant", "linear"])
@@ -70,7 +79,11 @@ def test_slopes_with_blanks_condition_as_the_dense_formulas_do(mean, y):
 
 @pytest.mark.parametrize(
     ("name", "kernel", "scale"),
-    [("cauchy", Cauchy(), np.full(3, 2.0)), ("matern", kx.Matern().after(lambda x: x / SCALE), SCALE)],
+    [
+        ("cauchy", Cauchy(), np.full(3, 2.0)),
+        ("matern", kx.Matern().after(lambda x: x / SCALE), SCALE),
+        ("matern", Wrapping(kx.Matern(SCALE)), SCALE),
+    ],
 )
 def test_a_users_kernel_and_input_map_are_differentiated(name, kernel, scale):
     fit = kx.Ridge(kernel, 0.01, gradient_noise=3.0).fit(X, Y, gradients=G)
@@ -79,9 +92,8 @@ def test_a_users_kernel_and_input_map_are_differentiated(name, kernel, scale):
 
 @pytest.mark.parametrize("solver", [kx.Cholesky(), kx.Vecchia(12), kx.Nystrom(X)], ids=repr)
 def test_a_fit_to_values_alone_has_slopes(solver):
-    slope = kx.Ridge(kx.Matern(SCALE), 0.01, "linear", solver).fit(X, Y).gradient(Z)
-    expected = oracle("matern", SCALE, "linear", Y, G * np.nan)
-    assert_allclose(slope, [part[:, 1:] for part in expected[:2]], atol=1e-7)
+    fit = kx.Ridge(kx.Matern(SCALE), 0.01, "linear", solver).fit(X, Y)
+    assert_matches(fit, oracle("matern", SCALE, "linear", Y, G * np.nan))
 
 
 @pytest.mark.parametrize(("kernel", "solver"), [(kx.Polynomial(2), kx.Primal()), (kx.Matern(), kx.StateSpace())])

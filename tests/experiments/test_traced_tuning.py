@@ -25,6 +25,13 @@ def test_a_batch_reaches_what_the_ordinary_loop_does_in_any_units(objective):
     assert_allclose(jax.vmap(objective)(batch.model, inputs, targets), batch.loss, rtol=1e-6)
 
 
+def test_the_hosts_guesses_find_a_period_far_from_the_origin():
+    x, model = 1e9 + np.sort(rng.uniform(0, 60, 50)), kx.Ridge(1.0 * kx.Periodic())
+    y = np.sin(2 * np.pi * x / np.array([[7.0], [11.0]])) + 0.05 * rng.normal(size=(2, 50))
+    periods = jax.jit(jax.vmap(lambda y: kx.tune(model, x, y, starts=3).model.kernel.factors[1].period))(y)
+    assert_allclose(periods, [7, 11], rtol=0.01)
+
+
 def test_a_traced_model_keeps_its_zeros_bounds_priors_and_frozen_values():
     model = kx.Ridge(2.0 * kx.Matern([1.0, 1.0]) + kx.Linear(0.0), 0.5)
     options = {"frozen": "*.value", "bounds": {"lam": (0.1, 1)}, "priors": {"*.lengthscale": kx.LogNormal(2.0, 0.5)}}

@@ -4,6 +4,8 @@ Its gradient has a closed form, which JAX can only run in reverse. The derivativ
 that gradient, and the gradient's own derivatives come from a factorisation that JAX differentiates for itself.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,11 +14,15 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
 from kernax.arrays import Array, dot
+from kernax.engine import in_turn
 from kernax.precision import broadcasting, full_precision
 from kernax.solvers.base import Evidence, Solver
 from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.dual.evidence import unweighted
 from kernax.solvers.problem import Problem
+
+# A batch of models of up to so many rows is taken in turn.
+_FEW_ROWS = 512
 
 
 def _by_jax(problem: Problem) -> Evidence:
@@ -33,6 +39,11 @@ def _total(varied: Any, fixed: Any, evidence: Any) -> Array:
     return sum(jnp.sum(term * slope) for term, slope in zip(evidence(problem), slopes, strict=True))  # type: ignore[return-value]
 
 
+def _closed_form(function: Callable, varied: Any, fixed: Any, solver: Solver) -> Any:
+    compute = partial(function, varied, fixed, solver.evidence)
+    return in_turn(compute) if len(eqx.combine(varied, fixed)[0].data.X) <= _FEW_ROWS else compute()
+
+
 def _split(tree: Any, tangents: Any) -> tuple[Any, Any]:
     """The leaves that have a tangent, and the others."""
     return eqx.partition(tree, jax.tree.map(lambda tangent: tangent is not None, tangents, is_leaf=lambda x: x is None))
@@ -40,7 +51,7 @@ def _split(tree: Any, tangents: Any) -> tuple[Any, Any]:
 
 @eqx.filter_custom_jvp
 def _with_gradient(inputs: tuple, *, solver: Solver) -> tuple[Array, Any]:
-    return jax.value_and_grad(_total)(*inputs, solver.evidence)
+    return _closed_form(jax.value_and_grad(_total), *inputs, solver)
 
 
 @_with_gradient.def_jvp
@@ -52,16 +63,15 @@ def _with_gradient_jvp(primals: tuple, tangents: tuple, *, solver: Solver) -> tu
 
 @eqx.filter_custom_jvp
 def _value(inputs: tuple, *, solver: Solver, twice: bool) -> Array:
-    return _total(inputs, inputs, solver.evidence)
+    return _closed_form(_total, inputs, inputs, solver)
 
 
 @_value.def_jvp
 @broadcasting
 def _value_jvp(primals: tuple, tangents: tuple, *, solver: Solver, twice: bool) -> tuple[Array, Array]:
     parts = _split(primals[0], tangents[0])
-    value, gradient = (
-        _with_gradient(parts, solver=solver) if twice else jax.value_and_grad(_total)(*parts, solver.evidence)
-    )
+    once = partial(_closed_form, jax.value_and_grad(_total), *parts, solver)
+    value, gradient = _with_gradient(parts, solver=solver) if twice else once()
     products = jax.tree.leaves(jax.tree.map(lambda slope, step: jnp.sum(slope * step), gradient, tangents[0]))
     return value, sum(products, jnp.zeros_like(value)).astype(value.dtype)
 
