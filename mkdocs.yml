@@ -7,6 +7,7 @@ nav:
   - index.md
   - estimators.md
   - forecasts.md
+  - experiments.md
   - kernels.md
   - likelihoods.md
   - tuning.md

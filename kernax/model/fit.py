@@ -432,7 +432,9 @@ class Fit(Module):
         """Without what belongs to this process: the factor, and snapshots of the user's code."""
         structure, fit = jax.tree.structure(self.model.kernel), self._trimmed()
         posterior = fit.posterior.portable().map_kernel(lambda own: jax.tree.unflatten(structure, jax.tree.leaves(own)))
-        return replace(fit, cache=None, posterior=posterior)
+        # A batch of fits keeps its spare room, as rows of weight zero.
+        rows = fit.rows if fit.filled is None else posterior.size
+        return replace(fit, cache=None, posterior=posterior, input_shape=(rows, fit.input_shape[1]), filled=None)
 
     def _remembered[T](self, name: str, build: Callable[[], T]) -> T:
         """What `build` gave when first asked. It is kept outside the pytree, whose structure must not change."""

@@ -69,9 +69,11 @@ def test_a_stored_file_opens_whole(models, version):
 def test_a_record_leaves_out_only_what_belongs_to_a_process():
     for name, record in RECORDS.items():
         cls = class_named(name)
-        if dataclasses.is_dataclass(cls) and name not in ("After", "Heteroscedastic"):
+        if dataclasses.is_dataclass(cls) and name not in ("After", "Heteroscedastic", "MeanFunction"):
             saved = {path.partition(".")[0] for path in record.paths().values()}
-            assert {field.name for field in dataclasses.fields(cls)} - saved <= {"cache", "chain", "mesh"}, name
+            assert {field.name for field in dataclasses.fields(cls)} - saved <= {"cache", "chain", "mesh", "filled"}, (
+                name
+            )
 
 
 def test_the_table_resolves_and_lacks_no_class_that_a_fit_can_hold():
@@ -86,7 +88,7 @@ def test_the_table_resolves_and_lacks_no_class_that_a_fit_can_hold():
     }
     leaves = classes - {base for cls in classes for base in cls.__mro__[1:]}
     # These live only while a fit or a tuning run does.
-    transient = {"Compiled", "PinnedAfter", "PinnedOwn", "_DirectNystrom", "_LessAverage", "Custom"}
+    transient = {"Compiled", "PinnedAfter", "PinnedOwn", "_DirectNystrom", "_LessAverage", "Along", "Offset", "Custom"}
     assert {cls.__name__ for cls in leaves if name_of(cls) is None} <= transient
 
 

@@ -54,6 +54,9 @@ def fitted():
         "changes": kx.Ridge(kx.Changepoint(kx.RandomWalk(-4.0), Growth(2.0).on(0), 0.2, 0.1, 1), 0.1).fit(
             X[:30], Y[:30]
         ),
+        "slopes": kx.Ridge(kx.RBF(), 0.1, "linear", gradient_noise=2.0).fit(X[:9], Y[:9, 0], gradients=Y[9:18]),
+        "outputs with blanks": KernelRegressor(progress=False).fit(TABLE[:30], np.where(X[:30] > 1, np.nan, Y[:30])),
+        "complete outputs": kx.Ridge(kx.RBF(), 0.1, outputs=kx.Correlated()).fit(X[:130], np.c_[X, Y][:130]),
         "KernelRidge": KernelRidge(0.1, kernel="rbf").fit(X[:30], Y[:30]),
     }
 
