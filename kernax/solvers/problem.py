@@ -49,8 +49,8 @@ class Trend(Struct):
         if kind == "zero":
             return Trend(kind, np.zeros(data.y.shape[1], widest()))
         if channels is not None:
-            # Each channel's level is already off y.
-            trend = Trend.of(kind, data._replace(X=data.X[:, :-1]))
+            # Each channel's level is already off y, and its weight is in units of its own.
+            trend = Trend.of(kind, Data(data.X[:, :-1], data.y, (data.weight > 0).astype(widest())))
             return replace(trend, offset=np.zeros(1, widest()), channels=channels.seen_in(data.X, data.weight))
         data = stop_gradient(data)
         # NumPy's argmax would expand one broadcast weight to every row.
