@@ -178,15 +178,15 @@ def as_targets(y: Any, rows: int, name: str = "y", inputs: str = "X", blanks: bo
     return y
 
 
-def as_weights(weight: Any, rows: int, name: str = "sample_weight") -> Array:
-    """Weights as (n,): ones for None, and a number repeated."""
+def as_weights(weight: Any, rows: int, name: str = "sample_weight", are_all: bool = True) -> Array:
+    """Weights as (n,): ones for None, and a number repeated. If they `are_all` of a fit's, one must be positive."""
     weight = as_numbers(1.0 if weight is None else weight, name)
     if weight.shape not in ((), (rows,)):
         raise ValueError(f"{name} must be a number or have shape ({rows},), got {weight.shape}.")
     values = concrete(weight)
     if values is not None and values.min() < 0:
         raise ValueError(f"{name} is negative at row {np.argmax(values < 0)}; weights must be at least 0.")
-    if values is not None and values.max() == 0:
+    if are_all and values is not None and values.max() == 0:
         raise ValueError(f"{name} is zero for every row; at least one weight must be positive.")
     return namespace(weight).broadcast_to(weight, (rows,))
 

@@ -101,7 +101,7 @@ def fit(
     x = np.empty(0) if X is None else read(X, "X")
     classes = getattr(fitted, "classes_", None)
     y = y if y is None or classes is None else np.asarray(y).ravel() == classes[output + (len(classes) == 2)]
-    targets = None if y is None else _output(as_targets(y, len(x)), output * (classes is None))
+    targets = None if y is None else _output(as_targets(y, len(x), blanks=True), output * (classes is None))
     grid = _around(x) if grid is None else np.sort(read(grid, "grid"))
     if is_core:
         mean, band = fitted.predict(grid), None if level is None else _core_band(fitted, grid, level, noise)

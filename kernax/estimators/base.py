@@ -146,7 +146,9 @@ class TunedEstimator(NestedKernelParameters, BaseEstimator):
         self.tuning_: TuneResult | None = None
         job = Job(self, rows._replace(weight=rows.weight / mean_weight), y, list(held))
         self.inputs_, self.time_column_ = job.inputs, time_column(self.columns_, rows.X)
-        self.sample_ = job.rows.sample(SAMPLE_ROWS // (rows.y.shape[1] if hasattr(self, "blanks_") else 1), self.seed_)
+        self.sample_ = job.rows.sample(SAMPLE_ROWS, self.seed_)
+        if hasattr(self, "blanks_"):
+            self.sample_ = shared_outputs.sample(job.rows, self._measured(job.rows), SAMPLE_ROWS, self.seed_)
         try:
             chosen = self._choose(job)
         except KeyboardInterrupt:

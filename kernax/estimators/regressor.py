@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 import numpy as np
 from scipy.special import ndtri
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 
 from kernax.checks import as_levels, as_numbers, as_weights
@@ -342,6 +343,16 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         require_room_for_draws((n_samples, *self.output_shape_), len(table))
         draws = Predictor(self).draws(table, self.inputs_.encode(table), n_samples, rng, noise)
         return np.moveaxis(draws, 0, -1).reshape(len(table), *self.output_shape_, -1)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² = 1 − Σ (y − prediction)² / Σ (y − mean)², averaged over the outputs, each without its blanks."""
+        predicted = self.predict(X)
+        y = numeric_targets(self, y, len(predicted), blanks=True)
+        if not (blanks := np.isnan(y)).any():
+            return float(r2_score(y, predicted, sample_weight=sample_weight))
+        weights = np.asarray(as_weights(sample_weight, len(y))) * ~blanks.T
+        outputs = zip(np.nan_to_num(y).T, predicted.T, weights, strict=True)
+        return float(np.mean([r2_score(*pair, sample_weight=w) for *pair, w in outputs if np.count_nonzero(w) > 1]))
 
     def summary(self) -> Summary:
         """What was learned and whether to trust it. Print it, or show it in a notebook."""

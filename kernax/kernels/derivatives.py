@@ -5,7 +5,7 @@ radial kernel that pass is a few matrix products.
 """
 
 import copy
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -27,8 +27,8 @@ _STEPS, _AGREEMENT = 10.0 ** -np.arange(1, 7), 0.01
 # A tile costs about so many of the plain kernel's.
 _PASSES = 5
 
-# Rows from which the size of the slopes is guessed.
-_GUESS_ROWS = 256
+# Rows from which the size of the slopes is guessed, and half the step between differences there.
+_GUESS_ROWS, _GUESS_STEP = 128, 1e-4
 
 
 def _between(kernel: Kernel, left: tuple[Array, ...], right: tuple[Array, ...], dtype: DTypeLike) -> Array:
@@ -70,8 +70,15 @@ class WithSlopes(Stacked):
     def start(self, guess: Guess) -> tuple[Kernel, float]:
         # The slopes' size follows from the lengthscales, so a rehearsal with the same draws finds it.
         kernel, size = self.started(guess._replace(rng=copy.deepcopy(guess.rng), used=copy.copy(guess.used)), 1.0)
+        (points, is_value, direction), inner = (
+            self.channels.split(guess.X[:_GUESS_ROWS]),
+            cast(WithSlopes, kernel).kernel,
+        )
         with engine(host=True):
-            gain = float(np.mean(kernel.runnable().diagonal(guess.X[:_GUESS_ROWS], guess.X.dtype))) / size
+            left, right = points - _GUESS_STEP * direction, points + _GUESS_STEP * direction
+            ends = ((left, left), (right, right), (left, right))
+            first, last, between = (inner.runnable().block(*pair, points.dtype).diagonal() for pair in ends)
+        gain = float(np.mean(is_value[:, 0] * first + (first + last - 2 * between) / (2 * _GUESS_STEP) ** 2)) / size
         return self.started(guess, gain if 0 < gain < np.inf else 1.0)
 
 

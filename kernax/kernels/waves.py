@@ -72,11 +72,12 @@ class Frequencies:
 
     def of(self, kernel: Any, X: Array, anchors: Array) -> list[Waves]:
         """Terms that add up to any kernel."""
-        if kernel.feature_count(X.shape[1]) <= _MOST_EXACT:
+        # A subclass may have changed the formula.
+        has_waves = "waves" in vars(type(kernel))
+        if kernel.feature_count(X.shape[1]) <= (_MOST_EXACT if has_waves else _MOST_FEATURES):
             features, variances = kernel.features(X)
             return [Waves(features * safe_sqrt(variances))]
-        # A subclass may have changed the formula.
-        if "waves" not in vars(type(kernel)):
+        if not has_waves:
             raise ValueError(
                 f"Functions cannot be drawn from {kernel}. Use fit.sample(key, Z) for draws at given rows."
             )
@@ -87,11 +88,15 @@ class Frequencies:
 
         def times(terms: list[Waves], factor: Any) -> list[Waves]:
             others = self.of(factor, X, anchors)
-            if _width(terms) * _width(others) > _MOST_FEATURES // self.count:
+            if sum(self._width(term, other) for term in terms for other in others) > _MOST_FEATURES:
                 raise ValueError(f"The product with {factor} has too many terms to draw from. Use fit.sample(key, Z).")
             return [term.times(other) for term in terms for other in others]
 
         return functools.reduce(times, factors, [Waves(xp.ones_like(X[:, :1]))])
+
+    def _width(self, *factors: Waves) -> int:
+        has_waves = any(factor.cos is not None for factor in factors)
+        return math.prod(factor.envelope.shape[1] for factor in factors) * (self.count if has_waves else 1)
 
     def blocks(self, kernel: Any, X: Array, anchors: Array) -> list[Array]:
         """Blocks of columns Φ, with k(X, X) ≈ Σ ΦΦᵀ."""
@@ -111,10 +116,6 @@ class Frequencies:
         design = self.next(columns := scaled.shape[1])
         omega = design.directions * xp.sqrt(squares(columns, design.tails))[:, None]
         return Waves.at(dot(scaled, omega.T.astype(scaled.dtype)), design.weights)
-
-
-def _width(terms: list[Waves]) -> int:
-    return sum(term.envelope.shape[1] for term in terms)
 
 
 class Design(NamedTuple):

@@ -21,6 +21,7 @@ from kernax.checks import (
     column_names,
     require_finite_result,
     require_same_columns,
+    require_same_index,
 )
 from kernax.device import require_memory
 from kernax.engine import engine, program, resident
@@ -255,8 +256,9 @@ class Fit(Module):
             raise ValueError("This fit was made without gradients. Give it gradients= too, NaN if none is measured.")
         self._checked(X, "X")
         self._require_same_code()
-        data = Data.checked(X, y, sample_weight)[0]
-        data = data._replace(y=self.model.likelihood.checked(data.y))
+        require_same_index(X, sample_weight=sample_weight)
+        X, y, _ = Data.checked(X, y, None)[0]
+        data = Data(X, self.model.likelihood.checked(y), as_weights(sample_weight, len(X), are_all=False))
         if data.y.shape[1] != np.prod(self.output_shape):
             raise ValueError(f"y has {data.y.shape[1]} outputs, but the fit has {int(np.prod(self.output_shape))}.")
         return self._with_same_code(updates.updated(self, data))

@@ -43,12 +43,21 @@ class Measurements(NamedTuple):
             slopes = np.full(X.shape, np.nan) if gradients is None else _as_slopes(gradients, X.shape, names)
             y = namespace(y, slopes).hstack([y, slopes.astype(y.dtype)])
         # Concrete arrays stay so inside a transform, where their blanks can then be left out.
-        own = as_weights(sample_weight, len(X)).astype(y.dtype)
+        own = as_weights(sample_weight, len(X), are_all=False).astype(y.dtype)
         library, blank = namespace(y, own), namespace(y).isnan(y)
         weight = library.where(blank, 0, own[:, None])
-        if (known := concrete(weight)) is not None and not known.any():
-            raise ValueError(f"y{suffix}{' and gradients hold' if has_slopes else ' holds'} only blanks.")
         return Measurements(X, library.where(blank, 0, y), weight)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing is known to have been measured."""
+        return (weight := concrete(self.weight)) is not None and not weight.any()
+
+    def nonempty(self, name: str) -> Measurements:
+        """Raise if it `is_empty`."""
+        if self.is_empty:
+            raise ValueError(f"{name} has no measurement: every value is blank, or has weight zero.")
+        return self
 
     @property
     def counts(self) -> Array:

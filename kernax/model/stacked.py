@@ -39,15 +39,20 @@ class Stack(NamedTuple):
     measured: Measurements
 
     @staticmethod
-    def of(model: Ridge, X: Any, y: Any, sample_weight: Any, gradients: Any, for_tuning: bool = False) -> Stack | None:
+    def of(model: Ridge, X: Any, y: Any, sample_weight: Any, gradients: Any, tunes_noise: bool = False) -> Stack | None:
         """None if there are neither slopes nor correlated outputs."""
         if gradients is None and model.outputs is None:
             return None
         _require_supported(model, gradients)
-        measured, model = Measurements.checked(X, y, sample_weight, gradients, model.outputs is None), to_numpy(model)
+        measured, model = (
+            Measurements.checked(X, y, sample_weight, gradients, model.outputs is None).nonempty("y"),
+            to_numpy(model),
+        )
         if names := column_names(X):
             model = replace(model, kernel=model.kernel.with_column_names(names))
-        given, stacked = _with_slopes(model, measured, for_tuning) if model.outputs is None else _mixed(model, measured)
+        given, stacked = (
+            _with_slopes(model, measured, tunes_noise) if model.outputs is None else _mixed(model, measured)
+        )
         channels = stacked.likelihood.channels
         data, points = measured.stacked(channels)
         solver = model.solver.map_points(lambda Z: channels.rows(Z, np.arange(len(channels.unit))))
@@ -71,7 +76,7 @@ class Stack(NamedTuple):
         """With no values, λ already is the slopes' noise. A solver's points were copied for each channel."""
         no_values = self.given.outputs is None and not np.any(concrete(self.measured.counts[0]) != 0)
         own = [leaf.path for leaf in parameters({"solver": self.model.solver}) if eqx.is_inexact_array(leaf.value)]
-        return own + ["gradient_noise"] * (no_values and self.given.gradient_noise.size == 1)
+        return own + ["gradient_noise"] * (no_values and self.model.likelihood.noise.size == 1)
 
     def unstacked(self, model: Any) -> Ridge:
         """The user's model with the values of a stacked one."""
@@ -102,7 +107,7 @@ def _mixed(model: Any, measured: Measurements) -> tuple[Ridge, Ridge]:
     return replace(model, outputs=outputs), replace(model, kernel=kernel, likelihood=likelihood)
 
 
-def _with_slopes(model: Ridge, measured: Measurements, for_tuning: bool) -> tuple[Ridge, Ridge]:
+def _with_slopes(model: Ridge, measured: Measurements, tunes_noise: bool) -> tuple[Ridge, Ridge]:
     X, noise, columns = stop_gradient(measured.X).astype(widest()), model.gradient_noise, measured.X.shape[1]
     if noise is not None and noise.shape not in ((), (columns,)):
         raise ValueError(f"gradient_noise has shape {noise.shape}, but X has {columns} columns.")
@@ -112,11 +117,11 @@ def _with_slopes(model: Ridge, measured: Measurements, for_tuning: bool) -> tupl
         # Tuning starts from noises in proportion to what was measured.
         squares = xp.sum(measured.deviations(level) ** 2, axis=0)
         values, slopes = squares[0] * measured.counts[1:].sum(), squares[1:].sum() * measured.counts[0]
-        usable = (values > 0) & (slopes > 0) & for_tuning
+        usable = (values > 0) & (slopes > 0) & tunes_noise
         noise = xp.where(usable, slopes / xp.where(usable, values, 1), 1)
     # A slope times its column's spread is in the units of a value.
     channels = ValueAndSlopes(level * (model.trend != "zero"), xp.append(1.0, 1 / xp.where(spread > 0, spread, 1)))
     stacked = replace(
         model, kernel=WithSlopes(model.kernel, channels), likelihood=SlopeNoise(noise=noise, channels=channels)
     )
-    return replace(model, gradient_noise=noise) if for_tuning else model, stacked
+    return model, stacked

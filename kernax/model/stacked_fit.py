@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from kernax.arrays import Array, namespace
-from kernax.checks import as_weights, column_names, require_same_columns
+from kernax.checks import as_weights
 from kernax.kernels.channels import Channels
 from kernax.kernels.derivatives import require_smooth
 from kernax.likelihoods.quadrature import Latent
 from kernax.model.fit import Component, Fit, Gradient
 from kernax.model.measurements import Measurements
 from kernax.model.paths import Paths
-from kernax.model.updates import advanced
+from kernax.model.updates import advanced, require_capacity
 from kernax.parameters import Module, replace
 from kernax.precision import deliver, entry_point, to_numpy
 
@@ -112,15 +112,16 @@ class StackedFit(Fit):
 
     @entry_point
     def update(self, X: Any, y: Any = None, sample_weight: Any = None, *, gradients: Any = None) -> StackedFit:
-        require_same_columns(self.column_names, column_names(X), "X")
-        points = len(self._checked(X, "X"))
-        data = Measurements.checked(X, y, sample_weight, gradients, self.model.outputs is None).stacked(self._channels)[
-            0
-        ]
-        return self._around(self.posterior.update(data.X, data.y[:, 0], data.weight), points)
+        self._checked(X, "X")
+        measured = Measurements.checked(X, y, sample_weight, gradients, self.model.outputs is None)
+        if measured.is_empty:
+            return self._around(self.posterior, len(measured.X))
+        data = measured.stacked(self._channels)[0]
+        return self._around(self.posterior.update(data.X, data.y[:, 0], data.weight), len(measured.X))
 
     @entry_point
     def with_capacity(self, rows: int) -> StackedFit:
+        require_capacity(self, rows)
         return self._around(self.posterior.with_capacity(rows * len(self._channels.unit)), 0)
 
     def _around(self, inner: Fit, more: int) -> StackedFit:

@@ -7,7 +7,7 @@ import numpy as np
 from kernax.arrays import concrete, transforming, xp
 from kernax.parameters import replace
 from kernax.precision import to_numpy, widest
-from kernax.solvers.fallback import solve
+from kernax.solvers.fallback import float32_resolves, solve
 from kernax.solvers.rows import Data
 
 
@@ -17,13 +17,19 @@ def _require_conjugate(fit: Any) -> None:
         raise ValueError(f"Under {name} a new row changes the weight of every other. Fit again on all the rows.")
 
 
-def with_capacity(fit: Any, capacity: int) -> Any:
-    """The fit, with shapes that stay the same up to so many rows."""
-    _require_conjugate(fit)
+def require_capacity(fit: Any, capacity: int) -> np.ndarray:
+    """The fit's rows, which must be known and no more than this."""
     if (rows := concrete(fit.rows)) is None:
         raise ValueError("This fit's capacity is already fixed. Call with_capacity before it enters the transform.")
     if not isinstance(capacity, int | np.integer) or capacity < rows:
         raise ValueError(f"The capacity must be an integer of at least the fit's {rows} rows, got {capacity!r}.")
+    return rows
+
+
+def with_capacity(fit: Any, capacity: int) -> Any:
+    """The fit, with shapes that stay the same up to so many rows."""
+    _require_conjugate(fit)
+    rows = require_capacity(fit, capacity)
     fit = fit._trimmed()
     if reason := fit._pinned_posterior().why_not_appendable():
         raise ValueError(f"This fit cannot keep room for more rows: {reason}")
@@ -39,6 +45,13 @@ def updated(fit: Any, observed: Data) -> Any:
     _require_conjugate(fit)
     new, posterior = fit.model.working(to_numpy(observed).padded(len(observed.X))), fit._pinned_posterior()
     new, rows = Data(*(to_numpy(array).astype(widest()) for array in new)), concrete(fit.rows)
+    if (
+        not transforming()
+        and fit.model.dtype == np.float32
+        and fit.model.solver.rounds_to_dtype
+        and not float32_resolves(fit.model.kernel, fit.model.lam, new, rows + len(new.X))
+    ):
+        return _refitted(replace(fit, model=replace(fit.model, dtype=np.dtype(float)), posterior=posterior), new)
     if posterior.why_not_appendable():
         return _refitted(fit, new)
     if fit.filled is None or (rows is not None and rows + len(new.X) > posterior.capacity):

@@ -98,7 +98,9 @@ class Holdout(Objective):
     def for_stack(self, stack: Stack) -> Objective:
         X = as_inputs(self.validation.X, "X_val", stack.measured.X.shape[1])
         measured = Measurements.checked(X, *self.validation[1:], self.gradients, stack.given.outputs is None, "_val")
-        return Holdout(*measured.stacked(stack.model.likelihood.channels)[0], stacked_score(self.score))
+        return Holdout(
+            *measured.nonempty("y_val").stacked(stack.model.likelihood.channels)[0], stacked_score(self.score)
+        )
 
     @property
     def pairs_copies(self) -> bool:

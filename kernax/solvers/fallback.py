@@ -5,12 +5,14 @@ import itertools
 import jax
 import numpy as np
 
-from kernax.arrays import transforming
+from kernax.arrays import Array, transforming
 from kernax.engine import engine
+from kernax.kernels import Kernel
 from kernax.parameters import replace
 from kernax.precision import to_numpy
 from kernax.solvers.base import Solution, Solver, SolverError
 from kernax.solvers.problem import Problem
+from kernax.solvers.rows import Data
 
 # A float32 variance errs by about 1e-6 of k(x, x), and can be as small as λ over the number of near rows. So λ must be
 # this share of k(x, x) for each row, counting no fewer and no more than these.
@@ -57,12 +59,16 @@ def solve_if_resolved(plan: tuple[Solver, ...], problem: Problem) -> Solution | 
     """`solve`, or None for a concrete float32 problem whose rounding would swamp λ, and with it the variances."""
     if problem.dtype != np.float32 or transforming() or not plan[0].rounds_to_dtype:
         return solve(plan, problem)
-    sample = problem.data.sample(1024)
-    least = _LAM_PER_ROW * np.clip(len(problem.data.X), *_COUNTED_ROWS)
-    if problem.lam < least * np.max(np.asarray(problem.kernel.diag(sample.X)) * sample.weight):
+    if not float32_resolves(problem.kernel, problem.lam, problem.data, len(problem.data.X)):
         return None
     try:
         solution = solve(plan[:1], problem)
     except SolverError:
         return None
     return None if solution.report.jitter > 0 else solution
+
+
+def float32_resolves(kernel: Kernel, lam: Array, data: Data, rows: int) -> bool:
+    """Whether the noise of these concrete rows stands above float32's rounding, in a fit to so many."""
+    sample, least = data.sample(1024), _LAM_PER_ROW * np.clip(rows, *_COUNTED_ROWS)
+    return not lam < least * np.max(np.asarray(kernel.diag(sample.X)) * sample.weight)

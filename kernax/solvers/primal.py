@@ -79,7 +79,8 @@ class PrimalPosterior(FeaturePosterior):
         with engine(self.host_predicts(min(len(new.X), _UPDATE_ROWS))):
             for start in range(0, len(new.X), _UPDATE_ROWS):
                 posterior = to_numpy(_conditioned(posterior, new.subset(slice(start, start + _UPDATE_ROWS)), lam))
-        return posterior, posterior.spread, xp.isfinite(posterior.theta).all()
+        ok = xp.isfinite(posterior.theta).all() & self.design.trend.used_columns().all()
+        return replace(posterior, theta=nan_unless(ok, posterior.theta)), posterior.spread, ok
 
     def host_predicts(self, rows: int) -> bool:
         kernel = self.design.kernel

@@ -124,8 +124,8 @@ def _between(process: Process, z: Array, lanes: Lanes, states: tuple, lane: Arra
     """The predictions at points z that each lie just before one `step` of one `lane`."""
     x, gap = lanes.x[lane, step], lanes.gap[lane, step]
     before, after = (_lanes_last(side[step, :, :, lane]) for side in states)
-    # Before the first row and after the last, the state on that side is 0.
-    since, until = (xp.where(span > 0, span, 0) for span in (z - x + gap, x - z))
+    # Before the first row and after the last, the state on that side is 0. A span of 0 keeps its slope.
+    since, until = (xp.where(span >= 0, span, 0) for span in (z - x + gap, x - z))
     links, followers = process.links(xp.stack([z, z]), xp.stack([since, until]))
     ahead, back = zip(*kalman.bands(links.span, followers, before.shape[1]), strict=True)
     before, after = kalman.moved(list(ahead), before), kalman.moved(list(back), after, True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax.arrays import Array, concrete
+from kernax.arrays import Array, concrete, nonzero_or
 from kernax.engine import call_on_host
 from kernax.model import Ridge
 from kernax.objectives import Objective
@@ -69,6 +69,12 @@ def _space(model: Ridge, data: Data, objective: Objective, settings: dict) -> Sp
         for slot, (low, high) in zip(space.slots, space.limits, strict=True)
     )
     scale_limits = (model.scale,) * 2 if is_held and concrete(model.scale) is None else space.scale_limits
+    if concrete(data.X) is None:
+        roles = [leaf.role for leaf in parameters(model)]
+        is_position = np.array([roles[slot.leaf] == "position" for slot in space.slots for _ in np.ndindex(slot.shape)])
+        spread = nonzero_or(jnp.sqrt(jnp.mean(lax.stop_gradient(data.X - data.X[0]).var(axis=0))), 1.0)
+        units = jnp.where(is_position, spread, 1.0)
+        space = replace(space, units=units, lower=space.lower / units, upper=space.upper / units)
     return replace(space, template=model, limits=limits, scale_limits=scale_limits)
 
 
@@ -168,7 +174,8 @@ def _starts(descent: _Descent, data: Data, count: int | None, seed: int) -> Arra
         both = jnp.vstack([given, guesser.vector(guesser.guess)])
         return both[jnp.nan_to_num(lax.map(descent.value, both), nan=np.inf).argmin()][None]
     # The host must not call back into JAX, as a user's code would.
-    if count == 0 or not (model.kernel.is_closed() and model.likelihood.is_closed()) or callable(model.mean):
+    (kernel,) = (model.kernel,) if model.likelihood.channels is None else model.kernel.child_kernels()
+    if count == 0 or not (kernel.is_closed() and model.likelihood.is_closed()) or callable(model.mean):
         return given
     return jnp.vstack([given, _guesses(space, data, count or default_starts(space), seed)])
 

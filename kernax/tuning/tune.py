@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -128,7 +129,8 @@ def tune(
         objective = Custom(objective, sample_weight is not None, np.ndim(X) == 1)
     objective.check_arguments(model, X)
     patterns = [frozen] if isinstance(frozen, str) else list(frozen or ())
-    if stack := Stack.of(model, X, y, sample_weight, gradients, for_tuning=True):
+    tunes_noise = not any(fnmatchcase("gradient_noise", pattern) for pattern in patterns)
+    if stack := Stack.of(model, X, y, sample_weight, gradients, tunes_noise):
         options = {"optimizer": optimizer, "bounds": bounds, "priors": priors, "starts": starts, "max_steps": max_steps}
         options |= {"tol": tol, "max_rows": max_rows, "progress": progress, "seed": seed}
         return _tune_stacked(stack, objective, patterns, options)

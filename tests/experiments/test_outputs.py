@@ -149,3 +149,16 @@ def test_the_regressor_shares_outputs_when_y_has_blanks(tmp_path):
     assert len(plot.residuals(shared, output=1).collections[0].get_offsets()) <= 20
     kx.save(shared, tmp_path / "model")
     assert np.array_equal(kx.load(tmp_path / "model").predict_interval(Z), shared.predict_interval(Z))
+
+
+def test_a_rare_output_keeps_its_doubt_and_its_place_in_the_sample(monkeypatch):
+    monkeypatch.setattr("kernax.estimators.base.SAMPLE_ROWS", 16)
+    y = np.where((np.arange(60) == 59)[:, None] | [True, False], Y[:60, :2], np.nan)
+    fitted = KernelRegressor().fit(X[:60], y)
+    assert fitted.predict(Z, return_std=True)[1][:, 1].min() > 0.01 * Y[59, 1]
+    assert_allclose(fitted.score(X[:60], y), 1 - np.mean((fitted.predict(X[:60]) - y)[:, 0] ** 2) / y[:, 0].var())
+
+
+def test_a_row_of_blanks_changes_nothing():
+    fit = model().fit(X, BLANK)
+    assert np.array_equal(fit.update(Z[:1], [[np.nan] * 3]).predict(Z), fit.predict(Z))

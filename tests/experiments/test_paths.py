@@ -92,3 +92,10 @@ def test_a_kernel_that_cannot_be_drawn_from_is_named():
         kx.Ridge(kx.Linear() + 2.0 * Stretched()).fit(X, Y).paths(0)
     with pytest.raises(ValueError, match="count must be a positive integer"):
         kx.Ridge(kx.RBF()).fit(X, Y).paths(0, 0)
+
+
+def test_many_features_are_drawn_from():
+    wide = np.tile(X, 15) / 20
+    for kernel in (kx.Polynomial(3), 1.0 * (kx.RBF() + kx.Polynomial(2))):
+        fit = kx.Ridge(kernel, 1e-9).fit(wide[:4], Y[:4])
+        assert_allclose(fit.paths(0)(wide[:4])[0], Y[:4], atol=1e-3)

@@ -189,3 +189,16 @@ def test_a_root_that_hides_the_slopes_is_refused_and_the_advice_works():
 def test_bad_input_is_named(options, gradients, message):
     with pytest.raises(ValueError, match=message):
         kx.Ridge(**{"kernel": kx.RBF()} | options).fit(X, Y, gradients=gradients)
+
+
+def test_a_series_has_its_slopes_at_its_own_rows():
+    x = X[:, 0]
+    ours, exact = (kx.Ridge(kx.Matern(), 0.1, solver=solver).fit(x, Y) for solver in (kx.StateSpace(), kx.Cholesky()))
+    assert_allclose(ours.gradient(x, variances=False).mean, exact.gradient(x).mean, atol=1e-8)
+
+
+def test_a_frozen_noise_keeps_its_default():
+    result = kx.tune(
+        kx.Ridge(1.0 * kx.RBF()), X / 100, Y, gradients=G * 100, frozen="gradient_noise", max_steps=0, starts=0
+    )
+    assert result.model.gradient_noise == 1

@@ -70,3 +70,20 @@ def test_the_likelihood_has_forward_mode_and_second_derivatives(rows):
     v = np.array([1.5, 1.0, 2.0, 0.7, 0.2, 1.3, 0.9])
     for derivative in (jax.jacfwd, jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
         assert_allclose(jax.jit(derivative(ours))(v), jax.jit(derivative(dense))(v), rtol=1e-7, atol=1e-9)
+
+
+def test_slopes_get_guesses_too():
+    x = np.sort(np.random.default_rng(1).uniform(0, 30, 20))
+    y, slopes, model = (
+        np.sin(2 * np.pi * x / 7),
+        np.cos(2 * np.pi * x / 7) * 2 * np.pi / 7,
+        kx.Ridge(1.0 * kx.Periodic()),
+    )
+    tuned = jax.jit(lambda y: kx.tune(model, x, y, gradients=slopes, starts=16, bounds={"lam": (1e-4, 1)}).model)(y)
+    assert_allclose(tuned.kernel.factors[1].period, 7, rtol=0.01)
+
+
+def test_a_position_moves_in_the_units_of_traced_inputs():
+    x, model = np.linspace(0, 1e5, 40), kx.Ridge(kx.Changepoint(1.0, 4.0, location=3.5e4, width=5e3))
+    y = 3.0 * (x > 4.3e4) + 0.1 * np.random.default_rng(1).normal(size=40)
+    assert_allclose(jax.jit(lambda x: kx.tune(model, x, y, starts=0).model.kernel.location)(x), 4.3e4, atol=2.6e3)

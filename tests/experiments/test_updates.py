@@ -140,3 +140,23 @@ def test_bad_updates_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_kernel_of_low_rank_without_noise_stays_the_least_squares_fit():
+    x, model = X[:30, 0], kx.Ridge(kx.Polynomial(4), 0.0, solver=kx.Eigen())
+    fit = model.fit(x[:3], Y[:3])
+    for row in range(3, 30):
+        fit = fit.update(x[[row]], Y[[row]])
+    assert_allclose(fit.predict(x), np.polyval(np.polyfit(x, Y[:30], 4), x), atol=1e-3)
+
+
+def test_a_traced_update_of_a_mean_that_is_not_yet_fixed_is_not_silent(x64):
+    assert not jax.jit(lambda fit: fit.update(X[2:9], Y[2:9]))(MODEL.fit(X[:2], Y[:2])).report.ok
+
+
+def test_rows_of_no_weight_change_nothing_and_heavy_ones_leave_float32():
+    fit = MODEL.fit(X[:10], Y[:10])
+    assert_allclose(fit.update(X[10:11], Y[10:11], 0.0).predict(Z), fit.predict(Z))
+    model, weight = kx.Ridge(kx.RBF(), 0.01, "constant", dtype=np.float32), np.repeat([1, 1e4], 15)
+    grown = model.fit(X[:15], Y[:15]).update(X[15:30], Y[15:30], 1e4)
+    assert_allclose(grown.variance(X[:30]), model.fit(X[:30], Y[:30], weight).variance(X[:30]), rtol=1e-4)

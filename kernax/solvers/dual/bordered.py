@@ -80,7 +80,10 @@ class Bordered(Factor):
         (head, whitened), at, diagonal = self._split(columns), row - self.solved.shape[1], block.diagonal()
         solved = self._on_base(head)
         root = upper_root(block - dot(head.T, solved) - dot(whitened.T, whitened))
-        ok = xp.all(root.diagonal() ** 2 > least_pivot(row + len(block), block.dtype) * diagonal)
+        # A pivot's rounding grows with the weights by which the old rows predict the new one.
+        growth = sum(xp.sum(part**2, axis=0) for part in (solved, divide(self.corner, whitened, False)))
+        rounding = least_pivot(row + len(block), block.dtype) + 16 * xp.finfo(block.dtype).eps * growth
+        ok = xp.all(root.diagonal() ** 2 > rounding * diagonal) & (self.base is None or self.base.invertible())
         corner = overwritten(self.corner, overwritten(whitened, xp.triu(root), at, 0), 0, at)
         fits = row + len(block) <= self.rows
         return Bordered(self.base, overwritten(self.solved, solved.T, at, 0), corner, xp.asarray(self.ok & ok & fits))

@@ -181,6 +181,7 @@ def _appended(posterior: DualPosterior, factor: Bordered, rows: Array, new: Data
     root = added.system.root_weight
     columns = (root[:, None] * cross_matrix(kernel, new.X, posterior.X, root.dtype) * posterior.root_weight).T
     factor = factor.extended(*stop_gradient((columns, added.system.matrix())), rows)
+    factor = replace(factor, ok=factor.ok & posterior.trend.used_columns().all())
     changed = {
         "X": overwritten(posterior.X, new.X, rows),
         "root_weight": overwritten(posterior.root_weight, root, rows),
