@@ -172,7 +172,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, TunedEstimator):
         lam = float(1 / self.mean_weight_ / self.outcome_.unit[0] ** 2) if self.known_errors_ else None
         units = len(rows.X if rows.groups is None else np.unique(rows.groups))
         if len(job.y) > 1 and likelihood.has_noise and not np.ptp(job.rows.y, axis=0).any():
-            vars(self).pop("blanks_", None)
+            self.__dict__.pop("blanks_", None)
             # A constant has no error, unless one was stated.
             scatter = Scatter(np.full(rows.y.shape[1], np.finfo(float).eps ** 2 if lam is None else 1.0))
             return [Chosen(self._tune_one(job, likelihood, lam), calibration=scatter)]

@@ -27,8 +27,8 @@ class Guess(NamedTuple):
         cycles: If not 0, how many cycles the first period is to have across the data.
     """
 
-    X: np.ndarray
-    y: np.ndarray
+    X: Any
+    y: Any
     variance: float
     rng: np.random.Generator | None
     rows: int = 0

@@ -105,8 +105,8 @@ class Ridge(Parametrised):
         values = function_at(at_points if channels is None else partial(channels.read, at_points), X)
         if values.shape[1] not in (1, outputs):
             raise ValueError(f"mean returns {values.shape[1]} numbers, but y has {outputs} outputs.")
-        if not transforming() and not np.isfinite(values).all():
-            raise ValueError(f"mean is not finite at {X[np.isfinite(values).all(axis=1).argmin()]}.")
+        if not transforming() and not (finite := xp.isfinite(values).all(axis=1)).all():
+            raise ValueError(f"mean is not finite at {X[finite.argmin()]}.")
         return values
 
     def with_mean(self, X: Array, fitted: Array) -> Array:

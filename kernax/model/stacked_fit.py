@@ -128,7 +128,7 @@ class StackedFit(Fit):
         counted = replace(self, input_shape=(0, self.input_shape[1]), filled=advanced(self.rows, more))
         return replace(counted, posterior=inner, report=inner.report)
 
-    def _portable(self) -> StackedFit:
+    def _portable(self) -> Fit:
         return replace(self._counted(), posterior=self.posterior._portable())
 
     def _probe(self) -> None:

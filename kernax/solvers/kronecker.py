@@ -118,7 +118,7 @@ class KroneckerPosterior(DualPosterior):
         return xp.column_stack([self._with_trend(Z, sums[:, : alpha.shape[1]]), xp.maximum(variance, 0)])
 
     def with_capacity(self, cache: Any, capacity: int) -> tuple[Posterior, Any]:
-        return DualPosterior(**vars(self) | {"solver": Cholesky()}).with_capacity(cache, capacity)
+        return replace(DualPosterior(**vars(self)), solver=Cholesky()).with_capacity(cache, capacity)
 
 
 class Kronecker(Factoriser):

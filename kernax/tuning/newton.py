@@ -1,6 +1,6 @@
 """Trust-region Newton steps inside a box."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any
 
@@ -76,7 +76,7 @@ def descend(
             return False, "The loss still falls, but towards parameters where K + λI cannot be factored."
 
 
-def proposed_step(hessian: Array, gradient: Array, low: Array, high: Array, radius: Any) -> tuple[Array, Array]:
+def proposed_step(hessian: Array, gradient: Array, low: Array, high: Array, radius: Any) -> tuple[Any, Any]:
     """The best step between `low` and `high` and within the radius, and the nats that it should gain."""
     step = _box_minimum(hessian, gradient, xp.maximum(low, -radius), xp.minimum(high, radius))
     return step, -step @ (gradient + hessian @ step / 2)
@@ -124,7 +124,7 @@ def same_optimum(first: Point, second: Point) -> bool:
     return abs(first.value - second.value) < _SAME_OPTIMUM and all(gap @ H @ gap < 2 * _SAME_OPTIMUM for H in bends)
 
 
-def corrected(hessian: Array, secants: list[tuple[Any, Any]]) -> Array:
+def corrected(hessian: Array, secants: Iterable[Any]) -> Array:
     """Make `hessian` positive definite, then apply Powell's damped BFGS update for each (step, change of gradient)."""
     hessian = hessian + xp.diag(1e-9 * xp.abs(xp.diagonal(hessian)) + 1e-6)
     for step, change in secants:

@@ -64,7 +64,7 @@ class Guesser:
         self.output: Any = xp.argmax(centred.var(axis=0))
         # Noisy rows would fill the spectrum.
         trust = xp.minimum(weight / typical, 1)
-        self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})  # type: ignore[arg-type]
+        self.guess = Guess(X, trust * centred[:, self.output], self.signal, None, rows, {})
 
     def vector(self, guess: Guess) -> np.ndarray:
         """The kernel's own start. A free `scale`, or without a noise a free λ, stands in for a missing amplitude."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from kernax.arrays import Array, concrete, nonzero_or
+from kernax.arrays import Array, concrete, nonzero_or, xp
 from kernax.engine import call_on_host
 from kernax.model import Ridge
 from kernax.objectives import Objective
@@ -84,7 +84,7 @@ def _guesses(space: Space, data: Data, count: int, seed: int) -> Array:
 
     @entry_point
     def guess(space: Space, data: Data) -> np.ndarray:
-        if not (data.weight.all() and np.isfinite(data.X).all() and np.isfinite(data.y).all()):
+        if not (data.weight.all() and xp.isfinite(data.X).all() and xp.isfinite(data.y).all()):
             return np.full(result.shape, np.nan)
         return np.array(Guesser(space, data, len(data.X), np.random.default_rng(seed)).guesses(count))
 

@@ -35,7 +35,9 @@ class Bordered(Factor):
     @staticmethod
     def of(matrix: Array, capacity: int) -> Bordered:
         """With B in the border, so that no shape depends on its rows."""
-        empty = Bordered(None, xp.zeros((capacity, 0), matrix.dtype), xp.eye(capacity, dtype=matrix.dtype), np.True_)
+        empty = Bordered(
+            None, xp.zeros((capacity, 0), matrix.dtype), xp.eye(capacity, dtype=matrix.dtype), np.array(True)
+        )
         return empty.extended(xp.zeros((capacity, len(matrix)), matrix.dtype), matrix, 0)
 
     @property

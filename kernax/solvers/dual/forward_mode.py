@@ -51,7 +51,7 @@ def _split(tree: Any, tangents: Any) -> tuple[Any, Any]:
 
 @eqx.filter_custom_jvp
 def _with_gradient(inputs: tuple, *, solver: Solver) -> tuple[Array, Any]:
-    return _closed_form(jax.value_and_grad(_total), *inputs, solver)
+    return _closed_form(jax.value_and_grad(_total), inputs[0], inputs[1], solver)
 
 
 @_with_gradient.def_jvp
