@@ -49,7 +49,7 @@ def updated(fit: Any, observed: Data) -> Any:
         not transforming()
         and fit.model.dtype == np.float32
         and fit.model.solver.rounds_to_dtype
-        and not float32_resolves(fit.model.kernel, fit.model.lam, new, rows + len(new.X))
+        and not float32_resolves(fit.model.kernel, fit.model.lam, new, int(fit.rows) + len(new.X))
     ):
         return _refitted(replace(fit, model=replace(fit.model, dtype=np.dtype(float)), posterior=posterior), new)
     if posterior.why_not_appendable():
