@@ -35,11 +35,10 @@ class Ethanol(kx.Kernel):
 
 
 def fit_forces(positions, forces):
-    """Forces are minus the energy's gradient. The kernel is tuned on a few geometries, and fitted to all."""
-    X, slopes = positions.reshape(-1, 27), -forces.reshape(-1, 27)
-    model = kx.Ridge(Ethanol(kx.Matern(10.0)), lam=1e-9)
-    tuned = kx.tune(model, X[:36], gradients=slopes[:36], objective=kx.LeaveOneOut(), starts=0, tol=1.0).model
-    fit = tuned.fit(X, gradients=slopes)
+    """Forces are minus the energy's gradient. These have no noise, and any long lengthscale serves."""
+    fit = kx.Ridge(Ethanol(kx.Matern(20.0)), lam=1e-10).fit(
+        positions.reshape(-1, 27), gradients=-forces.reshape(-1, 27)
+    )
     return lambda new: -fit.gradient(new.reshape(-1, 27), variances=False).mean.reshape(new.shape)
 
 

@@ -7,6 +7,7 @@ same functions at once, in NumPy and LAPACK, and takes the jobs that could not r
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 
 from kernax.arrays import Array, concrete, transforming
 from kernax.device import host_device, on_cpu
@@ -112,13 +113,23 @@ def call_on_host(function: Callable[..., np.ndarray], result: jax.ShapeDtypeStru
     return jax.lax.bitcast_convert_type(passed, result.dtype)
 
 
-def in_turn[T](compute: Callable[[], T]) -> T:
-    """What `compute` gives. On a CPU, `vmap` makes a loop of it: small matrices then stay in the cache."""
+def in_turn[T](compute: Callable[[], T], together: int | None = None) -> T:
+    """What `compute` gives. On a CPU, `vmap` makes a loop of it, so many `together`, which stay in the cache."""
     if not on_cpu():
         return compute()
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    results = sequential_vmap(lambda read: eval_jaxpr(traced.jaxpr, read))(list(traced.consts))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    run = custom_vmap(lambda read: eval_jaxpr(traced.jaxpr, read))
+
+    @run.def_vmap
+    def loop(count: int, batched: list, read: list) -> tuple:
+        own, shared = eqx.partition(read, batched[0])
+        # A size that divides the batch spares a second program for the rest.
+        size = together and max(size for size in range(1, together + 1) if count % size == 0)
+        one = partial(eval_jaxpr, traced.jaxpr) if size else run
+        results = jax.lax.map(lambda own: one(eqx.combine(own, shared)), own, batch_size=size)
+        return results, [True] * len(results)
+
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(list(traced.consts)))
 
 
 def resident[T](tree: T) -> T:

@@ -15,14 +15,15 @@ from jax.scipy.linalg import cho_solve
 
 from kernax.arrays import Array, dot
 from kernax.engine import in_turn
+from kernax.kernels.distance import small_tiles
 from kernax.precision import broadcasting, full_precision
 from kernax.solvers.base import Evidence, Solver
 from kernax.solvers.dual.detrending import detrend, scaled
 from kernax.solvers.dual.evidence import unweighted
 from kernax.solvers.problem import Problem
 
-# A batch of models of up to so many rows is taken in turn.
-_FEW_ROWS = 512
+# A batch of models of up to so many rows is taken in turn, about so many differences of inputs at a time.
+_FEW_ROWS, _ENTRIES = 512, 1 << 15
 
 
 def _by_jax(problem: Problem) -> Evidence:
@@ -40,8 +41,16 @@ def _total(varied: Any, fixed: Any, evidence: Any) -> Array:
 
 
 def _closed_form(function: Callable, varied: Any, fixed: Any, solver: Solver) -> Any:
-    compute = partial(function, varied, fixed, solver.evidence)
-    return in_turn(compute) if len(eqx.combine(varied, fixed)[0].data.X) <= _FEW_ROWS else compute()
+    compute, (rows, columns) = (
+        partial(function, varied, fixed, solver.evidence),
+        eqx.combine(varied, fixed)[0].data.X.shape,
+    )
+    if rows > _FEW_ROWS:
+        return compute()
+    if (together := _ENTRIES // (rows**2 * max(columns, 4))) < 2:
+        return in_turn(compute)
+    with small_tiles():
+        return in_turn(compute, together)
 
 
 def _split(tree: Any, tangents: Any) -> tuple[Any, Any]:
