@@ -9,6 +9,7 @@ from kernax.estimators.default_kernel import TableMatern
 from kernax.linalg.cross import multiply
 from kernax.linalg.system import System
 from kernax.linalg.tile_cache import uncached
+from kernax.parameters import replace
 from tests.card.compiler import Program
 
 pytestmark = pytest.mark.usefixtures("as_on_a_card", "x64", "broadcasting")
@@ -121,3 +122,17 @@ def test_the_steps_of_conjugate_gradients_have_no_float64_tile():
     system = System(KERNEL, np.array(0.1), np.zeros((20_480, COLUMNS)), np.ones(20_480))
     product = Program(lambda system, V: uncached(system, None, np.float32).matvec(V), system, np.zeros((20_480, 2)))
     assert product.largest_float64() < TILE
+
+
+@pytest.mark.parametrize(("solver", "columns"), [(kx.StateSpace(), 1), (kx.Vecchia(20), COLUMNS)], ids=str)
+def test_a_sequential_gradient_keeps_to_its_plan(solver, columns, planned):
+    model, (X, y) = kx.Ridge(2.0 * kx.Matern(), 0.1, "constant", solver), table(200_000)
+    # With X and the lengthscale concrete, neighbours are found before the program is made.
+    gradient = jax.value_and_grad(lambda lam, y: kx.MarginalLikelihood()(replace(model, lam=lam), X[:, :columns], y))
+    assert Program(gradient, model.lam, y).bytes <= planned(model)
+
+
+def test_a_gradient_with_slopes_keeps_to_its_plan(planned):
+    (X, y), model = table(ROWS // (1 + COLUMNS)), SOLVERS["Cholesky"]
+    gradient = jax.value_and_grad(lambda model, X, y: kx.MarginalLikelihood()(model, X, y, gradients=X))
+    assert Program(gradient, model, X, y).bytes <= planned(model)
