@@ -24,6 +24,7 @@ import pandas as pd
 from tabulate import tabulate
 
 import kernax as kx
+from benchmarks import command
 from benchmarks.forecasts import timed
 from benchmarks.linear_time import alone
 
@@ -355,17 +356,14 @@ JOBS = {job.__name__: job for job in (optimise, update, tiny, many, slopes, forc
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
-    parser.add_argument("--data", type=Path, help="the folder of rmd17_ethanol.npz and jura.csv.gz")
+    parser = command.parser_for(JOBS, __doc__, "rmd17_ethanol.npz and jura.csv.gz")
     parser.add_argument("--steps", type=int, default=200, help="of each optimisation")
     parser.add_argument("--seeds", type=int, default=5, help="how many optimisations")
     parser.add_argument("--geometries", type=int, nargs="+", default=[200, 1000], help="of ethanol")
     options = parser.parse_args(arguments)
     if options.data is None and {"forces", "metals"} & set(options.jobs):
         parser.error("forces and metals need --data.")
-    for name in options.jobs:
-        print(JOBS[name](options), end="\n\n", flush=True)
+    command.run(JOBS, options)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from scipy.stats import gmean
 from tabulate import tabulate
 
 import kernax as kx
-from benchmarks import series
+from benchmarks import command, series
 from benchmarks.series import Series
 from kernax.estimators import KernelRegressor
 
@@ -140,16 +139,13 @@ JOBS = {job.__name__: job for job in (classics, m3, abcd, drawn)}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
-    parser.add_argument("--data", type=Path, help="the folder of m3_monthly.npz, abcd_13.npz and abcd_13_rmse.csv")
+    parser = command.parser_for(JOBS, __doc__, "m3_monthly.npz, abcd_13.npz and abcd_13_rmse.csv")
     parser.add_argument("--every", type=int, default=1, help="take one series in so many")
     parser.add_argument("--seed", type=int, default=10_000, help="that of the first drawn series")
     options = parser.parse_args(arguments)
     if options.data is None and {"m3", "abcd"} & set(options.jobs):
         parser.error("m3 and abcd need --data.")
-    for name in options.jobs:
-        print(JOBS[name](options), end="\n\n", flush=True)
+    command.run(JOBS, options)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from scipy.signal import lfilter
 from tabulate import tabulate
 
 import kernax as kx
+from benchmarks import command
 from benchmarks.forecasts import timed
 from kernax.estimators import KernelRegressor
 
@@ -165,17 +166,14 @@ JOBS = {"series": series, "longest": longest, "map": satellite}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="+", choices=JOBS)
-    parser.add_argument("--data", type=Path, help="the folder of heaton_satellite.npz")
+    parser = command.parser_for(JOBS, __doc__, "heaton_satellite.npz")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000], help="of the series")
     parser.add_argument("--peers", nargs="*", choices=[*LOSSES][1:], default=[*LOSSES][1:], help="for the series")
     options = parser.parse_args(arguments)
     options.libraries = ["kernax", *options.peers]
     if options.data is None and "map" in options.jobs:
         parser.error("map needs --data.")
-    for name in options.jobs:
-        print(JOBS[name](options), end="\n\n", flush=True)
+    command.run(JOBS, options)
 
 
 if __name__ == "__main__":
